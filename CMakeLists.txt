@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.26)
+project(grouped_fp8 LANGUAGES CXX)
+
+set(G8_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is found")
+option(G8_TESTS "Build the ctest programs" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall>")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(third_party/packages.cmake)
+
+# Sources include "<layer>/<file>". Each layer has an include root that holds it alone, and a target sees
+# only the roots of what it links, so an include against the layering does not compile.
+function(g8_layer target layer)
+  set(root "${CMAKE_BINARY_DIR}/layers/${layer}")
+  file(MAKE_DIRECTORY "${root}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/csrc/${layer}" "${root}/${layer}" SYMBOLIC)
+  target_include_directories(${target} PUBLIC "${root}")
+endfunction()
+
+# Shared, so that the Python module and the operators see the same overrides.
+add_library(grouped_fp8_core SHARED csrc/core/checks.cpp csrc/core/cost_model.cpp csrc/core/planner.cpp)
+g8_layer(grouped_fp8_core core)
+
+g8_find_pybind11()
+pybind11_add_module(_core NO_EXTRAS csrc/bindings/core_module.cpp)
+target_link_libraries(_core PRIVATE grouped_fp8_core)
+install(TARGETS grouped_fp8_core _core LIBRARY DESTINATION .)
+
+include(CheckLanguage)
+if(G8_CUDA)
+  check_language(CUDA)
+endif()
+if(G8_CUDA AND CMAKE_CUDA_COMPILER)
+  include(cmake/cuda.cmake)
+elseif(G8_CUDA STREQUAL "ON")
+  message(FATAL_ERROR "G8_CUDA is ON, but no nvcc was found. Put it on PATH or set CUDACXX.")
+else()
+  message(WARNING "grouped-fp8: this build is portable-only (no nvcc was found, or G8_CUDA is OFF). "
+                  "It has no GPU kernels.")
+endif()
+
+if(G8_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

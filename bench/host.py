@@ -1,0 +1,41 @@
+"""Host time for one eager call."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+import grouped_fp8 as g8
+
+from .contenders import CONTENDERS
+from .problems import Call, Operands, Shape, draw_sizes
+
+_CALLS = 300  # few enough that the launch queue never fills
+_ROUNDS = 15
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(_ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            call()
+        samples.append((time.perf_counter() - start) / _CALLS * 1e6)
+    return round(statistics.median(samples), 2)
+
+
+def time_host(names: list[str]) -> dict[str, float]:
+    shape = Shape("", "", 16, 64, 256, 512)
+    call = Call(shape, Operands(shape), draw_sizes(shape, "uniform", 0))
+    x, w = call.operands.quantized("rowwise")
+    calls: dict[str, Callable[[], object]] = {
+        "operator": lambda: torch.ops.grouped_fp8.grouped_gemm(x.data, w.data, x.scale, w.scale, call.offs, "rowwise"),
+        "grouped_linear": lambda: g8.grouped_linear(x, w, call.offs),
+        "grouped_linear, plain x": lambda: g8.grouped_linear(call.operands.x, w, call.offs),
+    }
+    for name in ("torch_fast", "mslk"):
+        if name in names and (runner := CONTENDERS[name].prepare(call)):
+            calls[name] = runner.run
+    return {name: _microseconds(function) for name, function in calls.items()}

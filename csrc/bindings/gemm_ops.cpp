@@ -1,0 +1,94 @@
+// The CUDA kernels of the GEMM operators. The package's _ops.py declares their schemas.
+#include "bindings/tensors.h"
+#include "runtime/gemm.h"
+
+namespace g8::bindings {
+namespace {
+
+struct Operands {
+  const Tensor &a, &b, &a_scale, &b_scale;
+  const OptionalTensor &offs, &sizes, &bias;
+
+  Problem check(const std::string& recipe, bool fast_accum, ScalarType out_type, const OptionalInfo& out) const {
+    return check_gemm({describe(a), describe(b), describe(a_scale), describe(b_scale), describe(offs),
+                       describe(sizes), describe(bias), out, recipe, fast_accum, dtype_of(out_type),
+                       dtype_name(out_type)});
+  }
+};
+
+// A weight's scales or bias: [G, rows, blocks], less whichever of those it does not have.
+InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
+  const auto strides = factors.strides();
+  const auto stride = [&](size_t dim) { return dim < strides.size() ? strides[dim] : 0; };
+  return {factors.data_ptr(), has_groups ? stride(0) : 0, stride(has_groups), stride(has_groups + 1)};
+}
+
+void multiply(const Operands& operands, const Problem& problem, const Tensor& out, bool zero_unused_rows) {
+  if (problem.m == 0) return;
+  const CudaCall call(operands.a);
+  const GroupedGemm gemm(problem, call.gpu(), current_overrides());
+  const bool has_groups = operands.b.dim() == 3;
+  const int scale_columns = operands.a_scale.dim() == operands.a.dim();
+  const Tensor a = with_aligned_rows(operands.a, false), b = with_aligned_rows(operands.b, true);
+  const Tensor a_scale = with_joint_rows(operands.a_scale, scale_columns);
+
+  GemmArgs args{};
+  args.problem = problem;
+  args.groups = view_groups(problem.grouping, problem.groups, problem.m, operands.offs, operands.sizes);
+  args.x = {a.data_ptr(), *joint_stride(a, 1)};
+  args.w = {b.data_ptr(), b.stride(has_groups), has_groups ? b.stride(0) : 0};
+  args.x_scale = {a_scale.data_ptr(), 0, *joint_stride(a_scale, scale_columns),
+                  scale_columns ? a_scale.strides().back() : 0};
+  args.w_scale = view_weight_factors(operands.b_scale, has_groups);
+  if (operands.bias) {
+    args.bias = view_weight_factors(*operands.bias, has_groups);
+    args.bias_dtype = dtype_of(operands.bias->scalar_type());
+  }
+  args.out = {out.data_ptr(), *joint_stride(out, 1)};
+  args.out_dtype = dtype_of(out.scalar_type());
+  args.zero_unused_rows = zero_unused_rows;
+
+  OptionalTensor scratch;
+  if (gemm.scratch_bytes() > 0) scratch = empty_dense(a, {gemm.scratch_bytes()}, ScalarType::Byte);
+  gemm.run(args, scratch ? scratch->data_ptr() : nullptr, call.stream());
+}
+
+Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
+                    const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
+                    const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype) {
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
+  const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
+  const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
+  if (!has_kernels(a)) {
+    return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes, bias,
+                                             fast_accum, out_dtype));
+  }
+  const Tensor out = empty_dense(a, leading_sizes(a, 1, {problem.n}), out_type);
+  multiply(operands, problem, out, true);
+  return out;
+}
+
+void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
+                      const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
+                      const OptionalTensor& bias, bool fast_accum) {
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
+  const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
+  if (!has_kernels(a)) {
+    call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum);
+  } else if (has_plain_rows(out) && (problem.m <= 1 || *joint_stride(out, 1) >= problem.n)) {
+    multiply(operands, problem, out, false);
+  } else {
+    const Tensor dense = torch::stable::contiguous(out);
+    multiply(operands, problem, dense, false);
+    torch::stable::copy_(out, dense);
+  }
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
+  library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
+  library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+}
+
+}  // namespace g8::bindings

@@ -1,0 +1,66 @@
+// The operators' argument rules, shared by the CUDA and portable backends. Each throws ArgumentError.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "core/problem.h"
+
+namespace g8 {
+
+// A tensor as the checks see it. It borrows its sizes and dtype name.
+struct TensorInfo {
+  const int64_t* sizes;
+  int dims;
+  Dtype dtype;
+  const char* dtype_name;
+  int device;  // a GPU's index, or -1
+
+  // Negative dimensions count from the end.
+  int64_t size(int dim) const { return sizes[dim < 0 ? dim + dims : dim]; }
+};
+using OptionalInfo = std::optional<TensorInfo>;
+using OptionalName = std::optional<std::string_view>;
+
+Recipe recipe_named(const char* function, std::string_view name);
+Scaling scaling_for(const char* function, Recipe recipe, bool fast_accum);
+void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_t groups);
+
+struct GemmCall {
+  TensorInfo a, b, a_scale, b_scale;
+  OptionalInfo offs, sizes, bias, out;
+  std::string_view recipe;
+  bool fast_accum;
+  Dtype out_dtype;
+  const char* out_dtype_name;
+};
+Problem check_gemm(const GemmCall& call);
+
+struct QuantizeCall {
+  TensorInfo x;
+  bool is_weight;
+  std::string_view recipe;
+  OptionalName activation, rounding;
+  bool fold;
+  std::optional<double> amax_limit;
+  OptionalInfo amax_limit_tensor, offs, sizes;
+};
+
+struct Quantization {
+  Recipe recipe;
+  Activation activation;
+  bool floor;
+  int rows;
+  int columns;  // of the result
+  Grouping grouping;
+  int groups;
+};
+Quantization check_quantize(const QuantizeCall& call);
+
+void check_fold(const TensorInfo& data, const TensorInfo& scale);
+
+// These return how many groups there are. `rows` and `columns` are the result's.
+int check_repad(const TensorInfo& source, const TensorInfo& offs, int64_t alignment, int64_t rows, bool pad);
+int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t slabs, int64_t rows, int64_t columns);
+
+}  // namespace g8

@@ -1,0 +1,62 @@
+// The vocabulary of a grouped GEMM: recipes, element types, group layouts and sizes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace g8 {
+
+inline constexpr int kMaxGroups = 4096;
+// Coordinates are 32-bit, with room left to round one up to a whole tile.
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
+// TMA and vector accesses need bases and row strides that are multiples of this many bytes.
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kBlockwiseBlock = 128;
+inline constexpr int kMxBlock = 32;
+
+enum class Recipe { kTensorwise, kRowwise, kBlockwise, kMxfp8 };
+
+enum class Scaling {
+#define G8_SCALING(name) name,
+#include "core/scalings.def"
+#undef G8_SCALING
+};
+
+inline constexpr Scaling kScalings[] = {
+#define G8_SCALING(name) Scaling::name,
+#include "core/scalings.def"
+#undef G8_SCALING
+};
+
+enum class Dtype { kOther, kE4m3, kE8m0, kBfloat16, kFloat16, kFloat32, kUint8, kInt32, kInt64 };
+
+G8_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+enum class Activation { kNone, kRelu, kRelu2, kGelu, kSilu, kSwiglu, kGeglu };
+
+G8_HOST_DEVICE constexpr bool is_gated(Activation activation) {
+  return activation == Activation::kSwiglu || activation == Activation::kGeglu;
+}
+
+enum class Grouping {
+  kOffsets,  // groups follow one another; a tensor holds their cumulative ends
+  kSizes,    // groups follow one another; a tensor holds their sizes
+  kMasked,   // each group starts its own slab; a tensor holds how many rows it fills
+  kUniform,  // each group fills its own slab (batched, or dense when there is one)
+};
+
+G8_HOST_DEVICE constexpr bool has_slabs(Grouping grouping) {
+  return grouping == Grouping::kMasked || grouping == Grouping::kUniform;
+}
+
+struct Problem {
+  int m;  // rows of all groups together, unused ones included
+  int n;
+  int k;
+  int groups;
+  Grouping grouping;
+  Scaling scaling;
+};
+
+}  // namespace g8

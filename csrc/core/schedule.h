@@ -1,0 +1,87 @@
+// Which part of the output each unit of work covers. The kernels and the host tests share this code.
+#pragma once
+
+#include "core/arithmetic.h"
+
+namespace g8 {
+
+// Running totals over the groups: of their rows, and of some unit that rows are packed into.
+struct GroupTable {
+  const int* row_ends;
+  const int* unit_ends;
+  int groups;
+
+  G8_HOST_DEVICE int rows_before(int group) const { return group ? row_ends[group - 1] : 0; }
+  G8_HOST_DEVICE int units_before(int group) const { return group ? unit_ends[group - 1] : 0; }
+  G8_HOST_DEVICE int rows(int group) const { return row_ends[group] - rows_before(group); }
+  G8_HOST_DEVICE int units(int group) const { return unit_ends[group] - units_before(group); }
+  G8_HOST_DEVICE int total_rows() const { return row_ends[groups - 1]; }
+  G8_HOST_DEVICE int total_units() const { return unit_ends[groups - 1]; }
+  G8_HOST_DEVICE int group_of_row(int row) const { return first_above(row_ends, row); }
+  G8_HOST_DEVICE int group_of_unit(int unit) const { return first_above(unit_ends, unit); }
+
+ private:
+  G8_HOST_DEVICE int first_above(const int* ends, int value) const {
+    int low = 0, high = groups - 1;
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (ends[middle] > value) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return low;
+  }
+};
+
+constexpr int table_bytes(int groups) { return 2 * sizeof(int) * groups; }
+
+struct Tile {
+  int group;
+  int row;            // first row of x and of the output
+  int rows;           // all within the group
+  int feature;        // first weight row of the cluster
+  bool whole_group;   // no other tile reads these weights
+};
+
+// A table's units are token tiles here. Work runs group by group; within a group, a band of weights
+// stays in L2 while the group's tokens stream past it.
+struct Schedule {
+  int token_limit;    // the widest tile, a multiple of token_step
+  int token_step;
+  int slab_rows;      // rows from one group's start to the next, or 0 if they follow one another
+  int features;       // weight rows of a cluster
+  int feature_tiles;
+  int band_tiles;
+
+  G8_HOST_DEVICE int token_tiles(int rows) const { return ceil_div(rows, token_limit); }
+  G8_HOST_DEVICE int work_count(const GroupTable& table) const { return table.total_units() * feature_tiles; }
+
+  G8_HOST_DEVICE Tile locate(const GroupTable& table, int work) const {
+    const int group = table.group_of_unit(quotient(work, feature_tiles));
+    const int tiles = table.units(group), rows = table.rows(group);
+    const int in_group = work - table.units_before(group) * feature_tiles;
+    const int first_row = slab_rows ? group * slab_rows : table.rows_before(group);
+    if (tiles == 1) return {group, first_row, rows, in_group * features, true};
+
+    const int band_start = quotient(in_group, tiles * band_tiles) * band_tiles;
+    const int band_width = smaller(band_tiles, feature_tiles - band_start);
+    const int in_band = in_group - band_start * tiles;
+    const int token_tile = quotient(in_band, band_width);
+    const int feature_tile = band_start + in_band - token_tile * band_width;
+
+    // Near-equal cuts: a sliver would cost a whole pass over the weights for a few rows.
+    const int steps = quotient(rows + token_step - 1, token_step);
+    const int each = quotient(steps, tiles), longer = steps - each * tiles;
+    const int begin = (token_tile * each + smaller(token_tile, longer)) * token_step;
+    const int width = (each + (token_tile < longer)) * token_step;
+    return {group, first_row + begin, smaller(width, rows - begin), feature_tile * features, false};
+  }
+
+ private:
+  // Unsigned division is markedly shorter on the GPU.
+  G8_HOST_DEVICE static int quotient(unsigned value, unsigned divisor) { return value / divisor; }
+};
+
+}  // namespace g8

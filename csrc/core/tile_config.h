@@ -1,0 +1,109 @@
+// Tile shapes, and the shared memory that each one needs.
+#pragma once
+
+#include "core/problem.h"
+#include "core/schedule.h"
+
+namespace g8 {
+
+inline constexpr int kMmaRows = 64;      // weight rows in one warpgroup's MMA
+inline constexpr int kSliceBytes = 128;  // one swizzled row of an operand
+inline constexpr int kMaxStages = 8;
+
+struct TileConfig {
+  const char* name;
+  int features;       // weight rows; under 64, the MMA's other rows compute nothing useful
+  int tokens;         // the most rows of x; each tile runs only as wide as it needs
+  int depth;          // elements of K in one pipeline stage
+  int cluster;        // blocks along the features that share one multicast token tile
+  int blocks_per_sm;  // resident blocks, which divide the shared memory
+  int staged_tokens;  // output rows buffered for TMA stores; 0 stores from registers
+
+  constexpr int warpgroups() const { return ceil_div(features, kMmaRows); }
+  constexpr int token_step() const { return tokens <= 16 ? 8 : 16; }
+  constexpr int token_box() const { return tokens > 64 ? 32 : token_step(); }
+};
+
+enum TileId {
+#define G8_TILE(name, ...) name,
+#include "core/tiles.def"
+#undef G8_TILE
+  kTileCount
+};
+
+inline constexpr TileConfig kTiles[] = {
+#define G8_TILE(name, ...) {#name, __VA_ARGS__},
+#include "core/tiles.def"
+#undef G8_TILE
+};
+
+// Scaling every MMA's result is bound by the float32 units once tiles are wide, so those multiply MX
+// operands as bfloat16, in which an e4m3 value times a power of two is exact.
+constexpr bool expands_to_bf16(const TileConfig& tile, Scaling scaling) {
+  return scaling == Scaling::kMx && tile.warpgroups() > 1;
+}
+
+inline constexpr int kExpandedDepth = kSliceBytes / 2;
+
+// One pipeline stage is `slices` runs of K, each with its own weights, tokens and scales.
+struct StageShape {
+  int slices;
+  int slice_depth;
+  int weight_slice_bytes;
+  int token_slice_bytes;
+  int token_scale_words;    // per slice
+  int feature_scale_words;  // per slice
+
+  constexpr int depth() const { return slices * slice_depth; }
+  constexpr int operand_bytes() const { return slices * (weight_slice_bytes + token_slice_bytes); }
+  constexpr int scale_bytes() const { return slices * (token_scale_words + feature_scale_words) * 4; }
+};
+
+constexpr StageShape stage_shape(const TileConfig& tile, Scaling scaling) {
+  const int token_bytes = tile.tokens * kSliceBytes;
+  if (expands_to_bf16(tile, scaling)) {
+    return {1, kExpandedDepth, tile.features * kExpandedDepth, token_bytes, 0, tile.features};
+  }
+  StageShape shape{tile.depth / kSliceBytes, kSliceBytes, tile.features * kSliceBytes, token_bytes, 0, 0};
+  if (scaling == Scaling::kBlock128 || scaling == Scaling::kMx) {
+    shape.token_scale_words = round_up(tile.tokens, 16);
+    // Blockwise has one weight scale a slice, padded so that the next slice stays 16-byte aligned.
+    shape.feature_scale_words = scaling == Scaling::kMx ? tile.features : 4;
+  }
+  return shape;
+}
+
+// Tiles whose description and row scales can wait in shared memory. Narrow tiles may be one stage long.
+constexpr int tile_slots(const TileConfig& tile) { return tile.warpgroups() > 1 ? 2 : 4; }
+
+// Room for the barriers and the tile slots.
+constexpr int control_bytes(const TileConfig& tile) {
+  return 384 + tile_slots(tile) * (32 + 4 * (tile.tokens + 2 * tile.features));
+}
+
+// Byte offsets into a block's shared memory. The operand stages come first.
+struct SharedLayout {
+  int stages;
+  int staging;
+  int scales;
+  int control;
+  int table;
+  int bytes;
+};
+
+// Fits as many stages as `budget` bytes leave beside the group table.
+constexpr SharedLayout shared_layout(const TileConfig& tile, Scaling scaling, int groups, int budget) {
+  const StageShape stage = stage_shape(tile, scaling);
+  const int staging_bytes = tile.staged_tokens * tile.features * 2;
+  const int spare = budget - staging_bytes - control_bytes(tile) - table_bytes(groups);
+  SharedLayout layout{};
+  layout.stages = smaller(kMaxStages, spare / (stage.operand_bytes() + stage.scale_bytes()));
+  layout.staging = layout.stages * stage.operand_bytes();
+  layout.scales = layout.staging + staging_bytes;
+  layout.control = layout.scales + layout.stages * stage.scale_bytes();
+  layout.table = layout.control + control_bytes(tile);
+  layout.bytes = layout.table + table_bytes(groups);
+  return layout;
+}
+
+}  // namespace g8

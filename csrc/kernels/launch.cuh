@@ -1,0 +1,47 @@
+// Kernel launches, overlapped with the end of the kernel before them.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/cuda_error.h"
+
+namespace g8 {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+struct LaunchShape {
+  int64_t blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  bool overlap = true;
+};
+
+// Every kernel calls this before it touches global memory: it may have started while the kernel that
+// writes its inputs, or still reads its outputs, is running.
+__device__ __forceinline__ void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream, const Args&... args) {
+  if (shape.blocks == 0) return;
+  if (shape.blocks > INT32_MAX) throw std::runtime_error("grouped_fp8: the tensor is too large for one launch");
+  cudaLaunchAttribute attributes[2];
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = shape.overlap;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = shape.threads;
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = stream;
+  config.attrs = attributes;
+  config.numAttrs = shape.cluster > 1 ? 2 : 1;
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
+}
+
+}  // namespace g8

@@ -1,0 +1,217 @@
+// What every quantizer does with the 16 adjacent elements that a thread holds.
+#pragma once
+
+#include <limits>
+#include <type_traits>
+
+#include "kernels/launch.cuh"
+#include "kernels/numeric.cuh"
+#include "kernels/quantize.h"
+
+namespace g8::quantize {
+
+inline constexpr int kVector = kVectorBytes;  // elements, which fill one vector once they are FP8
+inline constexpr int kVectorsPerThread = 2;
+inline constexpr uint32_t kInfinityBits = 0x7f800000;
+inline constexpr float kQuietNan = std::numeric_limits<float>::quiet_NaN();
+
+// Unlike fmaxf, keeps NaN.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float exp2_approx(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float silu(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + exp2_approx(x * -1.442695041f)));
+  return x * reciprocal;
+}
+
+// erff alone would take most of the instructions that memory bandwidth leaves time for. This is a fit of
+// log2 of the normal tail on [0, 6], within 1e-7 of the true distribution function everywhere.
+__device__ __forceinline__ float gelu(float x) {
+  constexpr float kFit[] = {-8.472140962e-07f, 1.493683249e-05f, -6.948141527e-05f, -4.125334672e-04f, 7.403707597e-03f, -5.270939693e-02f, -4.591482580e-01f, -1.151110530e+00f, -1.0f};
+  const float distance = fabsf(x);
+  float exponent = kFit[0];
+#pragma unroll
+  for (int i = 1; i < sizeof(kFit) / sizeof(float); ++i) exponent = fmaf(exponent, distance, kFit[i]);
+  const float tail = exp2_approx(exponent);
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+struct Vector {
+  float values[kVector];
+
+  template <class Function>
+  __device__ __forceinline__ void apply(Function function) {
+#pragma unroll
+    for (float& value : values) value = function(value);
+  }
+
+  // As integers, magnitudes keep their order and NaN sorts above Inf.
+  __device__ __forceinline__ uint32_t amax_bits() const {
+    float amax = 0.0f;
+#pragma unroll
+    for (float value : values) amax = max_or_nan(amax, fabsf(value));
+    return __float_as_uint(amax);
+  }
+
+  __device__ __forceinline__ uint4 to_e4m3(float factor) const {
+    const auto word = [&](int i) {
+      return to_e4m3x4(values[i] * factor, values[i + 1] * factor, values[i + 2] * factor, values[i + 3] * factor);
+    };
+    return {word(0), word(4), word(8), word(12)};
+  }
+};
+
+// The raw input behind one Vector. Loading is apart from converting, so that a thread's loads overlap.
+template <class Element, bool kGated>
+class Input {
+ public:
+  // Elements outside the tensor read as zero, which every activation leaves at zero.
+  __device__ __forceinline__ void load(const QuantizeArgs& args, int row, int column, bool row_exists) {
+    const int count = row_exists ? args.columns - column : 0;
+    const Element* source = static_cast<const Element*>(args.x.data) + row * args.x.row_stride + column;
+    load_part(parts_[0], source, count);
+    if constexpr (kGated) load_part(parts_[1], source + args.columns, count);
+  }
+
+  __device__ __forceinline__ Vector activate(Activation activation) const {
+    Vector result = widen(parts_[0]);
+    if (activation == Activation::kSilu || activation == Activation::kSwiglu) {
+      result.apply([](float x) { return silu(x); });
+    } else if (kGated || activation == Activation::kGelu) {
+      result.apply([](float x) { return gelu(x); });
+    } else if (activation != Activation::kNone) {
+      result.apply([](float x) { return max_or_nan(x, 0.0f); });
+      if (activation == Activation::kRelu2) result.apply([](float x) { return x * x; });
+    }
+    if constexpr (kGated) {
+      const Vector up = widen(parts_[1]);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) result.values[i] *= up.values[i];
+    }
+    return result;
+  }
+
+ private:
+  static constexpr int kPerWord = 4 / sizeof(Element);
+  using Part = uint32_t[kVector / kPerWord];
+  using Bits = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+
+  __device__ __forceinline__ static void load_part(Part& words, const Element* source, int count) {
+#pragma unroll
+    for (uint32_t& word : words) word = 0;
+    if (count >= kVector && is_aligned(source, 0)) {
+#pragma unroll
+      for (int i = 0; i < sizeof(Part) / kVectorBytes; ++i) {
+        const uint4 loaded = reinterpret_cast<const uint4*>(source)[i];
+        words[4 * i] = loaded.x, words[4 * i + 1] = loaded.y;
+        words[4 * i + 2] = loaded.z, words[4 * i + 3] = loaded.w;
+      }
+    } else if (count > 0) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        const uint32_t bits = i < count ? reinterpret_cast<const Bits*>(source)[i] : 0;
+        words[i / kPerWord] |= bits << i % kPerWord * 16;
+      }
+    }
+  }
+
+  __device__ __forceinline__ static Vector widen(const Part& words) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const uint32_t word = words[i / kPerWord];
+      if constexpr (std::is_same_v<Element, __half>) {
+        result.values[i] = i % 2 ? __high2float(bit_cast<__half2>(word)) : __low2float(bit_cast<__half2>(word));
+      } else if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+        result.values[i] = __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
+      } else {
+        result.values[i] = __uint_as_float(word);
+      }
+    }
+    return result;
+  }
+
+  Part parts_[kGated ? 2 : 1];
+};
+
+template <class Launch>
+void dispatch_element(Dtype dtype, Launch launch_for) {
+  if (dtype == Dtype::kFloat32) return launch_for(float{});
+  if (dtype == Dtype::kFloat16) return launch_for(__half{});
+  launch_for(__nv_bfloat16{});
+}
+
+// Calls `launch_for` with an Input of the type that `args` needs.
+template <class Launch>
+void dispatch_input(const QuantizeArgs& args, Launch launch_for) {
+  dispatch_element(args.dtype, [&](auto element) {
+    using Element = decltype(element);
+    is_gated(args.activation) ? launch_for(Input<Element, true>{}) : launch_for(Input<Element, false>{});
+  });
+}
+
+// The largest value among each `lanes` (a power of two) neighbouring lanes.
+__device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
+  if (lanes >= kWarp) return __reduce_max_sync(kAllLanes, value);
+#pragma unroll
+  for (int distance = 1; distance < kWarp / 2 + 1; distance *= 2) {
+    if (distance < lanes) value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// Usable once in a kernel, whose block must be whole warps along x.
+__device__ __forceinline__ uint32_t max_over_block(uint32_t value) {
+  __shared__ uint32_t warp_maxima[kWarp];
+  const int lane = threadIdx.x % kWarp;
+  value = max_over_lanes(value, kWarp);
+  if (lane == 0) warp_maxima[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return max_over_lanes(lane < blockDim.x / kWarp ? warp_maxima[lane] : 0, kWarp);
+}
+
+__device__ __forceinline__ float float_scale(uint32_t amax_bits, const QuantizeArgs& args) {
+  if (amax_bits >= kInfinityBits) return kQuietNan;
+  float amax = fminf(__uint_as_float(amax_bits), args.amax_limit);
+  if (args.amax_limit_tensor) amax = fminf(amax, *args.amax_limit_tensor);
+  return fmaxf(__fdiv_rn(amax, 448.0f), 0x1p-126f);
+}
+
+__device__ __forceinline__ int mx_scale_byte(uint32_t amax_bits, bool floor) {
+  if (amax_bits >= kInfinityBits) return kE8m0Nan;
+  // 448 is 1.75 * 2^8, so rceil carries into the exponent from mantissas above 1.75.
+  return max(0, static_cast<int>((amax_bits + (floor ? 0 : 0x1fffff)) >> 23) - 8);
+}
+
+__device__ __forceinline__ float mx_reciprocal(int scale_byte) {
+  return scale_byte == kE8m0Nan ? kQuietNan : __uint_as_float((254 - scale_byte) << 23);
+}
+
+// Moves FP8 data from its block's scale to its row's larger one.
+__device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row_byte) {
+  // Float16 is exact for every product that e4m3 can tell from zero.
+  const float shift = __uint_as_float((127 + max(block_byte - row_byte, -24)) << 23);
+  const __half2 factor = __float2half2_rn(row_byte == kE8m0Nan ? kQuietNan : shift);
+  const auto pair = [&](uint32_t bits) -> uint32_t {
+    const __half2 values = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bits), __NV_E4M3);
+    return __nv_cvt_halfraw2_to_fp8x2(__hmul2(values, factor), __NV_SATFINITE, __NV_E4M3);
+  };
+  const auto word = [&](uint32_t bits) { return pair(bits) | pair(bits >> 16) << 16; };
+  return {word(data.x), word(data.y), word(data.z), word(data.w)};
+}
+
+__device__ __forceinline__ float folded_scale(int row_byte) {
+  return row_byte == kE8m0Nan ? kQuietNan : e8m0_to_float(row_byte);
+}
+
+}  // namespace g8::quantize

@@ -1,0 +1,176 @@
+// Turning a tile's sums into output rows, and filling the rows that no tile covers.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <type_traits>
+
+#include "kernels/numeric.cuh"
+#include "kernels/sm90/mma.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace g8::sm90 {
+
+template <class T>
+class Epilogue {
+ public:
+  __device__ Epilogue(const Params& params, const TileSlot<T>& slot, const Fragment& fragment, const float* sums)
+      : params_(params), slot_(slot), tile_(slot.tile), fragment_(fragment), sums_(sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = fragment.row % T::kFeatures + 8 * half;
+      if constexpr (T::kRowScaled) feature_scales_[half] = slot.feature_scales[row];
+      bias_[half] = slot.bias[row];
+    }
+  }
+
+  __device__ __forceinline__ void store(uint8_t* staging) const {
+    const Dtype dtype = params_.args.out_dtype;
+    if constexpr (T::kStagedTokens > 0) {
+      if (params_.staged) {
+        staging += fragment_.warpgroup * T::kStagedTokens * kRowBytes;
+        return dtype == Dtype::kBfloat16 ? store_staged<__nv_bfloat16>(staging) : store_staged<__half>(staging);
+      }
+    }
+    if (dtype == Dtype::kBfloat16) return store_direct<__nv_bfloat16>();
+    if (dtype == Dtype::kFloat16) return store_direct<__half>();
+    store_direct<float>();
+  }
+
+  // Shared memory must outlive the TMA stores that read it.
+  __device__ static void drain() {
+    if constexpr (T::kStagedTokens > 0) cute::tma_store_wait<0>();
+  }
+
+ private:
+  static constexpr int kRowBytes = kMmaRows * 2;
+
+  // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
+  __device__ __forceinline__ float2 finish(int token, int half) const {
+    const float* pair = sums_ + token / 2 + 2 * half;
+    if constexpr (T::kRowScaled) {
+      const float2 scales = *reinterpret_cast<const float2*>(slot_.token_scales + token + fragment_.column);
+      return {fmaf(pair[0] * feature_scales_[half], scales.x, bias_[half]),
+              fmaf(pair[1] * feature_scales_[half], scales.y, bias_[half])};
+    } else {
+      return {pair[0] + bias_[half], pair[1] + bias_[half]};
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void store_direct() const {
+    const OutputView& out = params_.args.out;
+    const int features = min(T::kFeatures, params_.args.problem.n - tile_.feature) - fragment_.row;
+    const int rows = tile_.rows - fragment_.column;
+    Out* target = static_cast<Out*>(out.data) + (tile_.row + fragment_.column) * out.row_stride +
+                  tile_.feature + fragment_.row;
+#pragma unroll
+    for (int token = 0; token < T::kTokens; token += 8, target += 8 * out.row_stride) {
+      if (token >= tile_.rows) break;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 values = finish(token, half);
+        if (8 * half < features && token < rows) target[8 * half] = Out(values.x);
+        if (8 * half < features && token + 1 < rows) target[out.row_stride + 8 * half] = Out(values.y);
+      }
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ uint32_t packed(int token, int half) const {
+    if constexpr (std::is_same_v<Out, __half>) {
+      return bit_cast<uint32_t>(__float22half2_rn(finish(token, half)));
+    } else {
+      return bit_cast<uint32_t>(__float22bfloat162_rn(finish(token, half)));
+    }
+  }
+
+  __device__ static uint8_t* swizzled(uint8_t* staging, int row, int vector) {
+    return staging + row * kRowBytes + (vector ^ row % 8) * kVectorBytes;
+  }
+
+  __device__ void sync_warpgroup() const { cutlass::arch::NamedBarrier::sync(kWarpgroup, fragment_.warpgroup); }
+
+  // Transposes through shared memory. TMA then drains it while the next tile's MMAs run.
+  template <class Out>
+  __device__ __forceinline__ void store_staged(uint8_t* staging) const {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
+    uint8_t* target = swizzled(staging, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2);
+#pragma unroll
+    for (int first = 0; first < T::kTokens; first += T::kStagedTokens) {
+      if (first >= tile_.rows) break;
+      cute::tma_store_wait<0>();
+      sync_warpgroup();
+#pragma unroll
+      for (int token = first; token < smaller(first + T::kStagedTokens, T::kTokens); token += 16) {
+        if (token % 32 == 0 && token >= tile_.rows) break;
+        cute::SM90_U16x8_STSM_T::copy(packed<Out>(token, 0), packed<Out>(token, 1), packed<Out>(token + 8, 0),
+                                      packed<Out>(token + 8, 1),
+                                      *reinterpret_cast<cute::uint128_t*>(target + (token - first) * kRowBytes));
+      }
+      cute::tma_store_fence();
+      sync_warpgroup();
+      flush(staging, tile_.row + first, min(T::kStagedTokens, tile_.rows - first));
+    }
+  }
+
+  __device__ __forceinline__ void flush(uint8_t* staging, int first_row, int rows) const {
+    const int thread = threadIdx.x % kWarpgroup;
+    const int feature = tile_.feature + fragment_.warpgroup * kMmaRows;
+    const int boxed_rows = rows / kStoreBoxRows * kStoreBoxRows;
+    if (thread % kWarp == 0) {
+      constexpr int kWarps = kWarpgroup / kWarp;
+#pragma unroll 1
+      for (int row = thread / kWarp * kStoreBoxRows; row < boxed_rows; row += kWarps * kStoreBoxRows) {
+        cute::SM90_TMA_STORE_2D::copy(&params_.out_map, staging + row * kRowBytes, feature, first_row + row);
+      }
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
+    // A box would spill into the next group, so a group's last few rows go one vector a thread.
+    const int row = boxed_rows + thread / 8, column = feature + thread % 8 * 8;
+    if (row < rows && column < params_.args.problem.n) {
+      const OutputView& out = params_.args.out;
+      uint16_t* target = static_cast<uint16_t*>(out.data) + (first_row + row) * out.row_stride + column;
+      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(swizzled(staging, row, thread % 8));
+    }
+  }
+
+  const Params& params_;
+  const TileSlot<T>& slot_;
+  const Tile tile_;
+  const Fragment& fragment_;
+  const float* sums_;
+  float feature_scales_[2];
+  float bias_[2];
+};
+
+// Zeros the rows outside every group or, if the groups are not valid, makes every row NaN. The consumer
+// warps of the whole grid share the rows.
+template <class T>
+__device__ __forceinline__ void fill_unused_rows(const GemmArgs& args, const GroupTable& table, int slab_rows) {
+  const bool valid = table.total_rows() <= args.problem.m;
+  if (valid && (!args.zero_unused_rows || table.total_rows() == args.problem.m)) return;
+  constexpr int kWarps = T::kConsumerThreads / kWarp;
+  const uint32_t bits = valid ? 0 : ~0u;  // all ones is NaN in each output type
+  const int lane = threadIdx.x % kWarp, element_bytes = float_bytes(args.out_dtype);
+  const int64_t bytes = int64_t{args.problem.n} * element_bytes;
+  const unsigned first = valid && !slab_rows ? table.total_rows() : 0;
+  for (unsigned row = first + blockIdx.x * kWarps + threadIdx.x / kWarp; row < args.problem.m;
+       row += gridDim.x * kWarps) {
+    if (valid && slab_rows && row % slab_rows < table.rows(row / slab_rows)) continue;
+    uint8_t* target = static_cast<uint8_t*>(args.out.data) + row * args.out.row_stride * element_bytes;
+    if (is_aligned(target, bytes)) {
+#pragma unroll 1
+      for (int64_t i = lane; i < bytes / kVectorBytes; i += kWarp) {
+        reinterpret_cast<uint4*>(target)[i] = {bits, bits, bits, bits};
+      }
+    } else {
+#pragma unroll 1
+      for (int64_t i = lane; i < bytes / 2; i += kWarp) reinterpret_cast<uint16_t*>(target)[i] = bits;
+    }
+  }
+  __syncwarp();
+}
+
+}  // namespace g8::sm90

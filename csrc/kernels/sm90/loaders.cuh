@@ -1,0 +1,170 @@
+// The two loading warps: one moves operands with TMA, the other fetches scales and biases.
+#pragma once
+
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/numeric.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace g8::sm90 {
+
+// Called by one thread. A box may take in a neighbouring group's rows, whose results are never stored;
+// beyond a tensor's edge TMA fills in zeros.
+template <class T>
+__device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>& pipeline, const Tile& tile,
+                                              int rank) {
+  using Hint = cute::TMA::CacheHintSm90;
+  constexpr int kBoxBytes = T::kTokenBox * kSliceBytes;
+  constexpr auto kTokenHint = static_cast<uint64_t>(Hint::EVICT_NORMAL);
+  const auto weight_hint = static_cast<uint64_t>(tile.whole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  const int boxes = ceil_div(tile.rows, T::kTokenBox);
+
+#pragma unroll 1
+  for (int k = 0; k < params.args.problem.k; k += T::kDepth) {
+    pipeline.wait_empty();
+    pipeline.full().arrive_and_expect_tx(T::kSlices * (T::kWeightSliceBytes + boxes * kBoxBytes));
+    auto* barrier = reinterpret_cast<uint64_t*>(&pipeline.full());
+#pragma unroll
+    for (int slice = 0; slice < T::kSlices; ++slice) {
+      cute::SM90_TMA_LOAD_3D::copy(&params.w_map, barrier, weight_hint, pipeline.weights(slice),
+                                   k + slice * T::kSliceDepth, tile.feature, tile.group);
+    }
+#pragma unroll 1
+    for (int box = rank; box < boxes; box += T::kCluster) {
+#pragma unroll
+      for (int slice = 0; slice < T::kSlices; ++slice) {
+        uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
+        const int column = k + slice * T::kSliceDepth, row = tile.row + box * T::kTokenBox;
+        if constexpr (T::kCluster > 1) {
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.x_map, barrier, (1 << T::kCluster) - 1, kTokenHint,
+                                                 target, column, row);
+        } else {
+          cute::SM90_TMA_LOAD_2D::copy(&params.x_map, barrier, kTokenHint, target, column, row);
+        }
+      }
+    }
+    pipeline.advance();
+  }
+}
+
+// Fills a slot with a tile, its bias and, where scales are per row, its scales.
+template <class T>
+__device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slot, const Tile& tile, int lane) {
+  const int features = min(T::kFeatures, args.problem.n - tile.feature);
+  const auto index = [&](const InputFactors& factors, int row) {
+    return tile.group * factors.group_stride + row * factors.row_stride;
+  };
+  if constexpr (T::kRowScaled) {
+    // All loads are issued before the first store waits for one.
+    float token_scales[ceil_div(T::kTokens, kWarp)], feature_scales[ceil_div(T::kFeatures, kWarp)];
+    const auto fetch = [&](auto& values, const InputFactors& scales, int first, int count) {
+      const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
+#pragma unroll
+      for (int i = 0; i < sizeof(values) / sizeof(float); ++i, source += kWarp * scales.row_stride) {
+        values[i] = lane + i * kWarp < count ? *source : 0.0f;
+      }
+    };
+    const auto keep = [&](auto& target, const auto& values) {
+#pragma unroll
+      for (int i = 0; i < sizeof(values) / sizeof(float); ++i) {
+        if (lane + i * kWarp < sizeof(target) / sizeof(float)) target[lane + i * kWarp] = values[i];
+      }
+    };
+    fetch(token_scales, args.x_scale, tile.row, tile.rows);
+    fetch(feature_scales, args.w_scale, tile.feature, features);
+    keep(slot.token_scales, token_scales);
+    keep(slot.feature_scales, feature_scales);
+  }
+#pragma unroll 1
+  for (int i = lane; i < T::kFeatures; i += kWarp) {
+    const bool present = args.bias.data && i < features;
+    slot.bias[i] = present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
+  }
+  if (lane == 0) slot.tile = tile;
+}
+
+// Starts copying `bytes` (0 to 4) into a shared word, and zeros the rest of it.
+__device__ __forceinline__ void copy_word_async(uint32_t* target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// One operand's scales within a tile. Each 128 of K has one word a row: a float32, or four e8m0 bytes.
+template <bool kMx>
+class ScaleWords {
+  static constexpr int kElementBytes = kMx ? 1 : 4;
+
+ public:
+  __device__ ScaleWords(const InputFactors& scales, int group, int first_row, int k)
+      : scales_(scales),
+        base_(static_cast<const uint8_t*>(scales.data) +
+              (group * scales.group_stride + first_row * scales.row_stride) * kElementBytes),
+        row_bytes_(ceil_div(k, kMx ? kMxBlock : kBlockwiseBlock) * kElementBytes),
+        whole_words_(!kMx || (scales.k_stride == 1 && is_aligned(base_, scales.row_stride, 4))) {}
+
+  // Copies kWords words from `first_word` of each of `rows` (at most kRows) rows to target(word, row).
+  template <int kRows, int kWords, class Target>
+  __device__ __forceinline__ void copy(int rows, int first_word, int lane, Target target) const {
+    constexpr int kRowsPerPass = kWarp / kWords;
+    const int word = lane % kWords, first_row = lane / kWords;
+    const int bytes = max(0, min(4, row_bytes_ - (first_word + word) * 4));
+    const int64_t word_offset = bytes ? (first_word + word) * 4 * scales_.k_stride : 0;
+    const int64_t row_pitch = scales_.row_stride * kElementBytes;
+    const uint8_t* source = base_ + first_row * row_pitch + word_offset;
+    if (whole_words_) {
+#pragma unroll
+      for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass, source += kRowsPerPass * row_pitch) {
+        const int row = first_row + pass * kRowsPerPass;
+        if (row < rows) copy_word_async(target(word, row), source, bytes);
+      }
+      return;
+    }
+#pragma unroll 2
+    for (int row = first_row; row < rows; row += kRowsPerPass, source += kRowsPerPass * row_pitch) {
+      uint32_t value = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) value |= (i < bytes ? source[i * scales_.k_stride] : 0u) << 8 * i;
+      *target(word, row) = value;
+    }
+  }
+
+ private:
+  const InputFactors& scales_;
+  const uint8_t* base_;
+  int row_bytes_;
+  bool whole_words_;
+};
+
+// Sends each stage's scales along with its operands.
+template <class T>
+__device__ __forceinline__ void load_stage_scales(const GemmArgs& args, Pipeline<T>& pipeline, const Tile& tile,
+                                                  int lane) {
+  constexpr bool kMx = T::kScaling == Scaling::kMx;
+  constexpr int kFeatureRows = kMx ? T::kFeatures : 1;
+  const int depth = args.problem.k;
+  const int feature_rows = min(kFeatureRows, args.problem.n - tile.feature);
+  const ScaleWords<kMx> token_scales(args.x_scale, tile.group, tile.row, depth);
+  const ScaleWords<kMx> feature_scales(args.w_scale, tile.group,
+                                       kMx ? tile.feature : tile.feature / kBlockwiseBlock, depth);
+#pragma unroll 1
+  for (int k = 0; k < depth; k += T::kDepth) {
+    pipeline.wait_empty();
+    feature_scales.template copy<kFeatureRows, T::kSlices>(
+        feature_rows, k / kSliceBytes, lane,
+        [&](int slice, int row) { return pipeline.feature_scales(slice) + row; });
+    if constexpr (!T::kExpanded) {
+      token_scales.template copy<T::kTokens, T::kSlices>(
+          tile.rows, k / kSliceBytes, lane,
+          [&](int slice, int row) { return pipeline.token_scales(slice) + token_scale_position(row); });
+    }
+    // Each lane holds the barrier open until its copies land, before the warp's own arrival can close it.
+    cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&pipeline.full()));
+    __syncwarp();
+    if (lane == 0) pipeline.full().arrive();
+    pipeline.advance();
+  }
+}
+
+}  // namespace g8::sm90

@@ -1,0 +1,110 @@
+// A block's shared memory, and the barriers that pass it between the loaders and the consumers.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "kernels/groups.cuh"
+#include "kernels/sm90/traits.cuh"
+
+namespace g8::sm90 {
+
+using Barrier = cutlass::arch::ClusterBarrier;
+using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+// A place in a ring of buffers. Readers wait for `phase`, and writers for the one before it.
+struct RingCursor {
+  int index = 0;
+  uint32_t phase = 0;
+
+  __device__ __forceinline__ void advance(int size) {
+    if (++index == size) {
+      index = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// What the consumers need to know about a tile, fetched ahead of them.
+template <class T>
+struct alignas(16) TileSlot {
+  float token_scales[T::kTokens];
+  float feature_scales[T::kFeatures];
+  float bias[T::kFeatures];
+  Tile tile;
+};
+
+template <class T>
+struct Control {
+  TileSlot<T> slots[T::kSlots];
+  TransactionBarrier stage_full[kMaxStages];
+  Barrier stage_empty[kMaxStages];
+  Barrier slot_full[T::kSlots];
+  Barrier slot_empty[T::kSlots];
+  uint2 scan_totals[kMaxScanWarps];
+};
+
+// Each role walks the stages with its own copy.
+template <class T>
+class Pipeline {
+  static_assert(sizeof(Control<T>) <= T::kControlBytes, "control_bytes() must cover Control");
+
+ public:
+  __device__ Pipeline(uint8_t* shared, const SharedLayout& layout) : shared_(shared), layout_(layout) {}
+
+  __device__ Control<T>& control() const { return *reinterpret_cast<Control<T>*>(shared_ + layout_.control); }
+  __device__ int* table_storage() const { return reinterpret_cast<int*>(shared_ + layout_.table); }
+  __device__ uint8_t* staging() const { return shared_ + layout_.staging; }
+
+  // Called by one thread.
+  __device__ void init_barriers() const {
+    for (int stage = 0; stage < kMaxStages; ++stage) {
+      control().stage_full[stage].init(T::kRowScaled ? 1 : 2);
+      // A multicast writes into every block of the cluster, so all their consumers must be done.
+      control().stage_empty[stage].init(T::kCluster * T::kConsumerThreads / kWarp);
+    }
+    for (int slot = 0; slot < T::kSlots; ++slot) {
+      control().slot_full[slot].init(kWarp);
+      control().slot_empty[slot].init(T::kConsumerThreads);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  // The current stage's parts.
+  __device__ uint8_t* weights(int slice) const {
+    return shared_ + stage_.index * T::kOperandBytes + slice * T::kWeightSliceBytes;
+  }
+  __device__ uint8_t* tokens(int slice) const { return weights(T::kSlices) + slice * T::kTokenSliceBytes; }
+  __device__ uint32_t* token_scales(int slice) const {
+    return reinterpret_cast<uint32_t*>(shared_ + layout_.scales) +
+           (stage_.index * T::kSlices + slice) * T::kSliceScaleWords;
+  }
+  __device__ uint32_t* feature_scales(int slice) const { return token_scales(slice) + T::kTokenScaleWords; }
+  __device__ TransactionBarrier& full() const { return control().stage_full[stage_.index]; }
+
+  __device__ void wait_empty() const { control().stage_empty[stage_.index].wait(stage_.phase ^ 1); }
+  __device__ void wait_full() const { full().wait(stage_.phase); }
+  __device__ void advance() { stage_.advance(layout_.stages); }
+
+  // Called by each consumer warp once its MMAs and its own reads of the stage are complete.
+  __device__ void release() const {
+    if constexpr (!T::kRowScaled) __syncwarp();
+    const uint32_t lane = threadIdx.x % kWarp;
+    if constexpr (T::kCluster > 1) {
+      control().stage_empty[stage_.index].arrive(lane, lane < T::kCluster);
+    } else if (lane == 0) {
+      control().stage_empty[stage_.index].arrive();
+    }
+  }
+
+ private:
+  uint8_t* shared_;
+  const SharedLayout& layout_;
+  RingCursor stage_;
+};
+
+// Orders each 16 tokens' scales so that the four which one thread needs are adjacent.
+__device__ __forceinline__ int token_scale_position(int token) {
+  return (token & ~15) | (token & 6) << 1 | (token & 8) >> 2 | (token & 1);
+}
+
+}  // namespace g8::sm90

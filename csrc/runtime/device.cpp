@@ -1,0 +1,50 @@
+#include "runtime/device.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "kernels/cuda_error.h"
+
+namespace g8 {
+namespace {
+
+Device query(int index) {
+  const char* portable = std::getenv("GROUPED_FP8_PORTABLE");
+  if (portable && std::string_view(portable) == "1") return {{}, false};
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value;
+    check_cuda(cudaDeviceGetAttribute(&value, name, index),
+               "querying the GPU (the kernels need a CUDA 13 driver; GROUPED_FP8_PORTABLE=1 runs without them)");
+    return value;
+  };
+  const double memory_bytes = 2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  const Gpu gpu{attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                memory_bytes / attribute(cudaDevAttrClockRate)};
+  return {gpu, attribute(cudaDevAttrComputeCapabilityMajor) == 9 && attribute(cudaDevAttrComputeCapabilityMinor) == 0};
+}
+
+}  // namespace
+
+const Device& device_at(int index) {
+  static Device devices[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex mutex;
+  if (index < 0 || index >= kMaxDevices) {
+    throw std::runtime_error("grouped_fp8: a device index must be under " + std::to_string(kMaxDevices));
+  }
+  if (!known[index].load(std::memory_order_acquire)) {
+    const std::lock_guard lock(mutex);
+    if (!known[index]) devices[index] = query(index);
+    known[index].store(true, std::memory_order_release);
+  }
+  return devices[index];
+}
+
+void bind_context(int index) {
+  thread_local int bound = -1;
+  if (bound != index) check_cuda(cudaSetDevice(index), "selecting the device");
+  bound = index;
+}
+
+}  // namespace g8

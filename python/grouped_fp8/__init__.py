@@ -1,0 +1,28 @@
+"""FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
+
+from ._layout import from_blocked, pad_groups, to_blocked, unpad_groups
+from ._linear import grouped_linear
+from ._native import backend
+from ._planning import Plan, configs, override, plan
+from ._quantize import quantize, quantize_weight
+from ._recipe import Recipe
+from ._tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "QuantizedTensor",
+    "Recipe",
+    "backend",
+    "configs",
+    "from_blocked",
+    "grouped_linear",
+    "override",
+    "pad_groups",
+    "plan",
+    "quantize",
+    "quantize_weight",
+    "to_blocked",
+    "unpad_groups",
+]

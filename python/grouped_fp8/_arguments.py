@@ -1,0 +1,71 @@
+"""Argument rules that several public functions share."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ._core import MAX_GROUPS
+from ._recipe import FLOATS
+
+GroupList = Tensor | Sequence[int]
+
+
+def check_tensor(function: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{function}: {name} must be a Tensor, got {type(value).__name__}")
+
+
+def check_float(function: str, name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        is_fp8 = isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+        remedy = "; wrap FP8 data and its scales in a QuantizedTensor" if is_fp8 and "out" not in name else ""
+        raise TypeError(f"{function}: {name} must be bfloat16, float16 or float32, got {dtype}{remedy}")
+
+
+def check_device(function: str, name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{function}: {name} must be on the input's device ({device}), got {tensor.device}")
+
+
+def check_group_count(function: str, name: str, groups: int) -> None:
+    if not 1 <= groups <= MAX_GROUPS:
+        raise ValueError(f"{function}: {name} must have from 1 to {MAX_GROUPS} groups, got {groups}")
+
+
+def group_spans(function: str, name: str, values: Sequence[int], rows: int, masked: bool) -> list[tuple[int, int]]:
+    """Each group's first and past-the-last row, from offs or sizes on the host. `rows` counts all slabs."""
+    sizes = [end - start for start, end in pairwise([0, *values])] if name == "offs" else values
+    for group, size in enumerate(sizes):
+        if size < 0:
+            rule = "negative or decrease" if name == "offs" else "negative"
+            raise ValueError(f"{function}: {name} must not be {rule}, got {values[group]} at index {group}")
+    needed, available = (max(sizes), rows // len(sizes)) if masked else (sum(sizes), rows)
+    if needed > available:
+        raise ValueError(f"{function}: {name} must stay within the {available} rows available, got {needed}")
+    if masked:
+        return [(group * available, group * available + size) for group, size in enumerate(sizes)]
+    return list(pairwise(accumulate(sizes, initial=0)))
+
+
+def as_group_tensor(
+    function: str, name: str, values: GroupList, device: torch.device, rows: int, masked: bool = False
+) -> Tensor:
+    """Checks offs or sizes without reading a tensor's values, and moves a list to the device."""
+    if isinstance(values, Tensor):
+        if values.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{function}: {name} must be int32 or int64, got {values.dtype}")
+        if values.ndim != 1:
+            raise ValueError(f"{function}: {name} must be 1-D, got shape {list(values.shape)}")
+        check_device(function, name, values, device)
+        check_group_count(function, name, values.shape[0])
+        return values
+    if not isinstance(values, list | tuple) or not all(isinstance(value, Integral) for value in values):
+        raise TypeError(f"{function}: {name} must be an integer tensor or a list of integers, got {values!r:.60}")
+    check_group_count(function, name, len(values))
+    group_spans(function, name, values, rows, masked)
+    if device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{function}: {name} must be a tensor inside a CUDA graph, got a list")
+    return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)

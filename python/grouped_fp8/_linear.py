@@ -1,0 +1,199 @@
+"""grouped_linear: checks its arguments, quantizes what is plain, and runs one grouped GEMM."""
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._arguments import GroupList, as_group_tensor, check_device, check_float, check_tensor
+from ._quantize import check_weight_shape
+from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
+from ._tensor import QuantizedTensor, wrap
+
+Operand = Tensor | QuantizedTensor
+_NAME = "grouped_linear"
+
+
+def _data_of(name: str, operand: Operand) -> Tensor:
+    if isinstance(operand, QuantizedTensor):
+        return operand.data
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"{_NAME}: {name} must be a Tensor or a QuantizedTensor, got {type(operand).__name__}")
+    check_float(_NAME, name, operand.dtype)
+    return operand
+
+
+def _choose_recipe(recipe: Recipe | str | None, x: Operand, weight: Operand) -> Recipe:
+    if recipe is not None:
+        return as_recipe(_NAME, recipe)
+    if isinstance(weight, QuantizedTensor):
+        return weight.recipe
+    return x.recipe if isinstance(x, QuantizedTensor) else as_recipe(_NAME, "rowwise")
+
+
+def _check_quantized(name: str, operand: Operand, recipe: Recipe) -> None:
+    if not isinstance(operand, QuantizedTensor):
+        return
+    held, is_weight = operand.recipe.name, name == "weight"
+    if held != recipe.name and not (held not in BLOCK and kernel_recipe(recipe) == "rowwise"):
+        raise ValueError(
+            f"{_NAME}: {name} is {held}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
+        )
+    if held in ("tensorwise", "blockwise") and operand.scale.ndim and not operand.has_scale_of(is_weight):
+        kind, remedy = ("an activation's", "quantize_weight") if is_weight else ("a weight's", "quantize")
+        raise ValueError(f"{_NAME}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
+
+
+def _check_groups(
+    x: Tensor, weight: Tensor, offs: GroupList | None, sizes: GroupList | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Checks that the shapes and groups form one of the four layouts."""
+    shape, weight_shape = x.shape, weight.shape
+    check_weight_shape(_NAME, "weight", weight_shape)
+    if len(shape) == 0 or shape[-1] != weight_shape[-1]:
+        raise ValueError(
+            f"{_NAME}: x and weight must end in the same K, got shapes {list(shape)} and {list(weight_shape)}; "
+            "weights are [G, N, K]"
+        )
+    if offs is not None and sizes is not None:
+        raise ValueError(f"{_NAME}: pass offs or sizes, not both")
+    name, values = ("offs", offs) if offs is not None else ("sizes", sizes)
+    if len(weight_shape) == 2:
+        if values is not None:
+            raise ValueError(f"{_NAME}: {name} needs weight as [G, N, K], got shape {list(weight_shape)}")
+        return None, None
+
+    groups, has_slabs = weight_shape[0], len(shape) == 3
+    if len(shape) != 2 and not (has_slabs and shape[0] == groups):
+        raise ValueError(f"{_NAME}: x must be [M, K] or [G, C, K] with G = {groups}, got shape {list(shape)}")
+    if has_slabs and offs is not None:
+        raise ValueError(f"{_NAME}: offs needs x as [M, K], got shape {list(shape)}; a [G, C, K] x takes sizes")
+    if values is None:
+        if not has_slabs:
+            raise ValueError(f"{_NAME}: x as [M, K] with weight as [G, N, K] needs offs or sizes, got neither")
+        return None, None
+    values = as_group_tensor(_NAME, name, values, x.device, shape[0] * (shape[1] if has_slabs else 1), has_slabs)
+    count = values.shape[0]
+    if count != groups:
+        entry = "end offset" if offs is not None else "size"
+        remedy = "; if it starts with 0, pass offs[1:]" if offs is not None and count == groups + 1 else ""
+        raise ValueError(f"{_NAME}: {name} needs one {entry} per group ({groups}), got {count}{remedy}")
+    return (values, None) if offs is not None else (None, values)
+
+
+def _check_beside(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor(_NAME, name, tensor)
+    check_float(_NAME, name, tensor.dtype)
+    check_device(_NAME, name, tensor, device)
+    if tensor.shape != shape:
+        raise ValueError(f"{_NAME}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand, device_type: str) -> torch.dtype:
+    if out_dtype is not None:
+        check_float(_NAME, "out_dtype", out_dtype)
+        if out is not None and out.dtype != out_dtype:
+            raise ValueError(f"{_NAME}: out_dtype must be out's dtype ({out.dtype}), got {out_dtype}")
+        return out_dtype
+    if out is not None:
+        return out.dtype
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return torch.bfloat16 if isinstance(x, QuantizedTensor) else x.dtype
+
+
+def _needs_grad(*values: Operand | None) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def _as_held(operand: QuantizedTensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    if recipe.fold and operand.recipe.name == "mxfp8":
+        return _ops.fold(operand.data, operand.scale)
+    return operand.data, operand.scale
+
+
+def _fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
+    if isinstance(x, QuantizedTensor):
+        return _as_held(x, recipe)
+    if recipe.name == "tensorwise":
+        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
+    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
+
+
+def _fp8_weight(weight: Operand, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    if not isinstance(weight, QuantizedTensor):
+        return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
+    data, scale = _as_held(weight, recipe)
+    return data, scale if scale.ndim else scale.expand(data.shape[:-2])
+
+
+def _as_rows(x: Operand) -> Operand:
+    if not isinstance(x, QuantizedTensor):
+        return x.reshape(-1, x.shape[-1])
+    scale = x.scale
+    if x.recipe.name != "tensorwise":
+        scale = scale.reshape(-1, scale.shape[-1]) if x.recipe.name in BLOCK else scale.reshape(-1)
+    return wrap(x.data.reshape(-1, x.shape[-1]), scale, x.recipe)
+
+
+def grouped_linear(
+    x: Operand,
+    weight: Operand,
+    offs: GroupList | None = None,
+    *,
+    sizes: GroupList | None = None,
+    bias: Tensor | None = None,
+    recipe: Recipe | str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies each group of `x`'s rows by the transpose of that group's weight, in FP8.
+
+    | layout  | x         | weight    | groups                           | result    |
+    | stacked | [M, K]    | [G, N, K] | offs (cumulative ends) or sizes  | [M, N]    |
+    | masked  | [G, C, K] | [G, N, K] | sizes (valid rows of each slab)  | [G, C, N] |
+    | batched | [G, C, K] | [G, N, K] | neither                          | [G, C, N] |
+    | dense   | [..., K]  | [N, K]    | neither                          | [..., N]  |
+
+    Plain operands are quantized by `recipe`, which defaults to the weight's, else `x`'s, else rowwise.
+    Rows outside every group come out as zero or, with `out`, are left untouched. Bad offsets or sizes raise
+    on the host; in a GPU tensor they make the whole result NaN.
+    """
+    x_data, weight_data = _data_of("x", x), _data_of("weight", weight)
+    device = x_data.device
+    check_device(_NAME, "weight", weight_data, device)
+    recipe = _choose_recipe(recipe, x, weight)
+    _check_quantized("x", x, recipe)
+    _check_quantized("weight", weight, recipe)
+    offs, sizes = _check_groups(x_data, weight_data, offs, sizes)
+    if bias is not None:
+        _check_beside("bias", bias, weight_data.shape[:-1], device)
+    if out is not None:
+        _check_beside("out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
+    out_dtype = _choose_dtype(out_dtype, out, x, device.type)
+    needs_grad = _needs_grad(x, weight, bias, out)
+    if needs_grad and out is not None:
+        raise ValueError(f"{_NAME}: out= does not support autograd, but an argument requires grad; use torch.no_grad()")
+    if needs_grad:
+        raise NotImplementedError(f"{_NAME}: has no backward pass, but an argument requires grad; use torch.no_grad()")
+
+    if weight_data.ndim == 2 and x_data.ndim != 2:
+        shape = (*x_data.shape[:-1], weight_data.shape[0])
+        rows_out = out.view(-1, shape[-1]) if out is not None and out.is_contiguous() else None
+        result = grouped_linear(_as_rows(x), weight, bias=bias, recipe=recipe, out_dtype=out_dtype, out=rows_out)
+        if out is None:
+            return result.view(shape)
+        return out if rows_out is not None else out.copy_(result.view(shape))
+
+    a, a_scale = _fp8_activation(x, recipe, offs, sizes)
+    b, b_scale = _fp8_weight(weight, recipe)
+    arguments = (a, b, a_scale, b_scale, offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum)
+    if out is None:
+        return _ops.grouped_gemm(*arguments, out_dtype)
+    _ops.grouped_gemm_out(out, *arguments)
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out)  # so that a graph which saved `out` notices the write
+    return out

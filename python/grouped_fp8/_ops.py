@@ -1,0 +1,130 @@
+"""The operators under torch.ops.grouped_fp8: their schemas, fake kernels and portable kernels.
+
+The CUDA library registers its own kernels on top. On a GPU that it has none for, it hands each call to the
+operator's `_portable_` twin.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._native import load_kernels
+from ._portable import gemm, layout, quantize
+from ._portable.common import as_kernel
+from ._storage import empty_quantized
+
+_library = torch.library.Library("grouped_fp8", "DEF")
+
+
+def _define(
+    schema: str, portable: Callable[..., Any], differentiable: bool = False
+) -> Callable[[Callable[..., Any]], None]:
+    """Decorates an operator's fake kernel."""
+    name = schema.partition("(")[0]
+
+    def register(fake: Callable[..., Any]) -> None:
+        for prefix in ("", "_portable_"):
+            _library.define(prefix + schema, tags=[torch.Tag.pt2_compliant_tag])
+            _library.impl(prefix + name, as_kernel(portable), "CompositeExplicitAutograd")
+            torch.library.register_fake(f"grouped_fp8::{prefix}{name}", fake, lib=_library)
+            if prefix or not differentiable:
+                _library.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
+
+    return register
+
+
+_GEMM = (
+    "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? offs, str recipe, "
+    "Tensor? sizes=None, Tensor? bias=None, bool fast_accum=False"
+)
+
+
+@_define(f"grouped_gemm({_GEMM}, ScalarType? out_dtype=None) -> Tensor", gemm.grouped_gemm)
+def _(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    offs: Tensor | None,
+    recipe: str,
+    sizes: Tensor | None = None,
+    bias: Tensor | None = None,
+    fast_accum: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=out_dtype or torch.bfloat16)
+
+
+@_define(f"grouped_gemm_out(Tensor(a!) out, {_GEMM}) -> ()", gemm.grouped_gemm_out)
+def _(*args: Any) -> None:
+    return None
+
+
+@_define(
+    "quantize(Tensor x, str recipe, str? activation=None, str? rounding=None, bool fold=False, "
+    "float? amax_limit=None, Tensor? amax_limit_tensor=None, Tensor? offs=None, Tensor? sizes=None) "
+    "-> (Tensor, Tensor)",
+    quantize.quantize,
+)
+def _(
+    x: Tensor, recipe: str, activation: str | None = None, rounding: str | None = None, fold: bool = False, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    return empty_quantized(x, recipe, False, activation, fold)
+
+
+@_define(
+    "quantize_weight(Tensor w, str recipe, str? rounding=None, bool fold=False) -> (Tensor, Tensor)",
+    quantize.quantize_weight,
+)
+def _(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
+    return empty_quantized(w, recipe, True, fold=fold)
+
+
+@_define("fold(Tensor data, Tensor scale) -> (Tensor, Tensor)", quantize.fold)
+def _(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    return empty_quantized(data, "rowwise", False)
+
+
+@_define(
+    "_repad(Tensor source, Tensor offs, int alignment, SymInt rows, bool pad) -> (Tensor, Tensor)",
+    layout.repad,
+    differentiable=True,
+)
+def _(source: Tensor, offs: Tensor, alignment: int, rows: int, pad: bool) -> tuple[Tensor, Tensor]:
+    return source.new_empty(rows, source.shape[1]), offs.new_empty(offs.shape)
+
+
+@_define(
+    "_reblock(Tensor source, Tensor? offs, SymInt slabs, bool along_rows, bool to_blocked, SymInt rows, "
+    "SymInt columns) -> Tensor",
+    layout.reblock,
+)
+def _(
+    source: Tensor, offs: Tensor | None, slabs: int, along_rows: bool, to_blocked: bool, rows: int, columns: int
+) -> Tensor:
+    return source.new_empty(rows, columns)
+
+
+def _save_repad(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    source, offs, ctx.alignment, _, ctx.pad = inputs
+    ctx.rows = source.shape[0]
+    ctx.save_for_backward(offs)
+
+
+def _repad_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return repad(grad, *ctx.saved_tensors, ctx.alignment, ctx.rows, not ctx.pad)[0], None, None, None, None
+
+
+torch.library.register_autograd("grouped_fp8::_repad", _repad_backward, setup_context=_save_repad, lib=_library)
+load_kernels()
+
+# Resolved once: looking an overload up on each call costs host time.
+grouped_gemm = torch.ops.grouped_fp8.grouped_gemm.default
+grouped_gemm_out = torch.ops.grouped_fp8.grouped_gemm_out.default
+quantize_activation = torch.ops.grouped_fp8.quantize.default
+quantize_weight = torch.ops.grouped_fp8.quantize_weight.default
+fold = torch.ops.grouped_fp8.fold.default
+repad = torch.ops.grouped_fp8._repad.default
+reblock = torch.ops.grouped_fp8._reblock.default

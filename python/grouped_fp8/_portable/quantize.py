@@ -1,0 +1,114 @@
+"""The quantizers. Without an activation they give the same bits as the CUDA kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import _core
+from .._recipe import BLOCK, FP8
+from .._scales import E8M0_NAN, e8m0_to_float, spread
+from .._storage import GATED, empty_quantized, round_up
+from .common import describe, row_spans
+
+_E4M3_MAX = 448.0
+_E4M3_NAN = 0x7F
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "swiglu": functional.silu,
+    "geglu": functional.gelu,
+}
+
+
+def _activate(x: Tensor, activation: str | None) -> Tensor:
+    if activation is None:
+        return x
+    if activation not in GATED:
+        return _ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, -1)
+    return _ACTIVATIONS[activation](gate) * up
+
+
+def _block_maxima(magnitudes: Tensor, block: int) -> Tensor:
+    width = round_up(magnitudes.shape[-1], block)
+    padded = functional.pad(magnitudes, (0, width - magnitudes.shape[-1]))
+    return padded.unflatten(-1, (width // block, block)).amax(-1)
+
+
+def _amax(x: Tensor, recipe: str, is_weight: bool) -> Tensor:
+    """The largest magnitude under each scale; for a tensorwise activation, that of each row."""
+    if recipe in BLOCK:
+        amax = _block_maxima(x.abs(), BLOCK[recipe])
+        return _block_maxima(amax.mT, BLOCK[recipe]).mT if is_weight and recipe == "blockwise" else amax
+    return x.abs().amax((-2, -1) if is_weight and recipe == "tensorwise" else -1)
+
+
+def _float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor | None = None) -> Tensor:
+    capped = amax if limit is None else amax.fmin(torch.tensor(limit, dtype=torch.float64, device="cpu").float().to(amax.device))
+    capped = capped if limit_tensor is None else capped.fmin(limit_tensor)
+    # A tensor divisor, because on a GPU torch turns division by a number into a multiplication.
+    scale = (capped / amax.new_full((), _E4M3_MAX)).clamp_min(2.0**-126)
+    return scale.masked_fill(~amax.isfinite(), torch.nan)
+
+
+def _mx_scale(amax: Tensor, rounding: str | None) -> Tensor:
+    bits = amax.view(torch.int32)
+    exponent = (bits >> 23) - 8
+    if rounding != "floor":
+        exponent += (bits & 0x7FFFFF) > 0x600000
+    return exponent.clamp_min(0).masked_fill(~amax.isfinite(), E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def _store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    data = scaled.clamp(-_E4M3_MAX, _E4M3_MAX).to(FP8).view(torch.uint8)
+    results[0].view(torch.uint8).copy_(data.masked_fill(scaled.isnan(), _E4M3_NAN))
+    results[1].copy_(scale)
+    return results
+
+
+def _scale_into_fp8(x: Tensor, scale: Tensor, recipe: str, is_weight: bool, folded: bool) -> tuple[Tensor, Tensor]:
+    scaled = x * spread(scale, x.shape, recipe).reciprocal()
+    results = _store(empty_quantized(x, recipe, is_weight), scaled, scale)
+    return fold(*results) if folded else results
+
+
+def quantize(
+    x: Tensor,
+    recipe: str,
+    activation: str | None = None,
+    rounding: str | None = None,
+    fold: bool = False,
+    amax_limit: float | None = None,
+    amax_limit_tensor: Tensor | None = None,
+    offs: Tensor | None = None,
+    sizes: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    tensors = map(describe, (amax_limit_tensor, offs, sizes))
+    _core.check_quantize(describe(x), False, recipe, activation, rounding, fold, amax_limit, *tensors)
+    x = _activate(x.float(), activation)
+    amax = _amax(x, recipe, False)
+    if recipe == "tensorwise":
+        rows = amax.flatten()
+        used = [rows[start:end] for start, end in row_spans("quantize", x, offs, sizes) or []]
+        amax = torch.cat([rows.new_zeros(1), *used]).amax()
+    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else _float_scale(amax, amax_limit, amax_limit_tensor)
+    return _scale_into_fp8(x, scale, recipe, False, fold)
+
+
+def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
+    _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None)
+    w = w.float()
+    amax = _amax(w, recipe, True)
+    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else _float_scale(amax)
+    return _scale_into_fp8(w, scale, recipe, True, fold)
+
+
+def fold(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    _core.check_fold(describe(data), describe(scale))
+    row_scale = e8m0_to_float(scale.view(torch.uint8).amax(-1))
+    shift = spread(scale, data.shape, "mxfp8") / row_scale[..., None]
+    return _store(empty_quantized(data, "rowwise", False), data.float() * shift, row_scale)

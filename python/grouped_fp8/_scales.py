@@ -1,0 +1,31 @@
+"""Applying scales to FP8 data in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from ._recipe import BLOCK
+
+E8M0_NAN = 255
+
+
+def e8m0_to_float(scale: Tensor) -> Tensor:
+    """Built from bits, because not every backend can cast e8m0."""
+    exponent = scale.view(torch.uint8).to(torch.int32)
+    value = (exponent << 23).clamp_min(1 << 22).view(torch.float32)
+    return value.masked_fill(exponent == E8M0_NAN, torch.nan)
+
+
+def spread(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
+    """Float32 scales that broadcast against data of `shape`."""
+    if recipe not in BLOCK:
+        return scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
+    if recipe == "mxfp8":
+        scale = e8m0_to_float(scale)
+    if scale.shape[:-1] != shape[:-1]:
+        scale = scale.repeat_interleave(BLOCK[recipe], -2)[..., : shape[-2], :]
+    return scale.repeat_interleave(BLOCK[recipe], -1)[..., : shape[-1]]
+
+
+def dequantize(data: Tensor, scale: Tensor, recipe: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    return (data.to(wide) * spread(scale, data.shape, recipe)).to(dtype)

@@ -1,0 +1,98 @@
+"""Expected values, worked out from the format definitions in float64. Nothing here calls the package's arithmetic."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+import grouped_fp8 as g8
+
+FP8 = torch.float8_e4m3fn
+BLOCK = {"blockwise": 128, "mxfp8": 32}
+
+
+def _e4m3_value(byte):
+    exponent, mantissa = byte >> 3 & 15, byte & 7
+    magnitude = (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9
+    return math.nan if byte & 127 == 127 else -magnitude if byte & 128 else magnitude
+
+
+E4M3 = torch.tensor([_e4m3_value(byte) for byte in range(256)], dtype=torch.float64)
+E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], dtype=torch.float64)
+
+
+def raw(tensor):
+    """The bit patterns, on the CPU."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]).cpu()
+
+
+def values(q):
+    """What a QuantizedTensor stands for."""
+    data = E4M3.to(q.device)[q.data.view(torch.uint8).long()]
+    name = q.recipe.name
+    scale = E8M0.to(q.device)[q.scale.view(torch.uint8).long()] if name == "mxfp8" else q.scale.double()
+    if name not in BLOCK:
+        return data * scale[(..., *[None] * (data.ndim - scale.ndim))]
+    scale = scale[..., torch.arange(data.shape[-1], device=q.device) // BLOCK[name]]
+    if scale.shape != data.shape:
+        scale = scale[..., torch.arange(data.shape[-2], device=q.device) // 128, :]
+    return data * scale
+
+
+def product(x, w, sizes, bias=None):
+    """The stacked product of float64 or quantized operands, zero past the last group."""
+    x, w = (values(t) if isinstance(t, g8.QuantizedTensor) else t.double() for t in (x, w))
+    result = x.new_zeros(x.shape[0], w.shape[1])
+    for group, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
+        if size:
+            result[end - size : end] = x[end - size : end] @ w[group].T + (0 if bias is None else bias[group].double())
+    return result
+
+
+def _encode_e4m3(scaled):
+    """Nearest, ties to even, saturating."""
+    grid = E4M3[:127].numpy()
+    magnitude = np.minimum(np.abs(scaled.astype(np.float64)), 448)
+    above = np.clip(np.searchsorted(grid, magnitude), 1, 126)
+    midpoint = (grid[above - 1] + grid[above]) / 2
+    byte = np.where((magnitude > midpoint) | ((magnitude == midpoint) & (above % 2 == 0)), above, above - 1)
+    return np.where(np.isnan(scaled), 0x7F, byte | np.signbit(scaled) << 7).astype(np.uint8)
+
+
+def _block_max(magnitudes, block, axis):
+    maxima = np.maximum.reduceat(magnitudes, np.arange(0, magnitudes.shape[axis], block), axis)
+    return maxima, lambda scale: np.take(scale, np.arange(magnitudes.shape[axis]) // block, axis)
+
+
+def quantized(x, recipe, is_weight=False, rounding=None, amax_limit=np.inf):
+    """The data bytes and the scale (float32, or e8m0 bytes) that docs/recipes.md defines."""
+    x = x.detach().float().cpu().numpy()
+    with np.errstate(all="ignore"):
+        if recipe in BLOCK:
+            amax, along_k = _block_max(np.abs(x), BLOCK[recipe], -1)
+            spreads = [along_k]
+            if recipe == "blockwise" and is_weight:
+                amax, along_n = _block_max(amax, 128, -2)
+                spreads.append(along_n)
+        else:
+            amax = np.abs(x).max(-1 if recipe == "rowwise" else (-2, -1) if is_weight else None)
+            spreads = [lambda scale: np.reshape(scale, np.shape(scale) + (1,) * (x.ndim - np.ndim(scale)))]
+        if recipe == "mxfp8":
+            bits = amax.view(np.int32)
+            byte = np.maximum(0, (bits >> 23) - 8 + ((bits & 0x7FFFFF > 0x600000) & (rounding != "floor")))
+            scale = np.where(np.isfinite(amax), byte, 255).astype(np.uint8)
+            factor = np.where(np.isfinite(amax), np.exp2(127.0 - byte), np.nan).astype(np.float32)
+        else:
+            scale = np.maximum(np.minimum(amax, np.float32(amax_limit)) / np.float32(448), np.float32(2.0**-126))
+            scale = np.where(np.isfinite(amax), scale, np.float32("nan"))
+            factor = np.float32(1) / scale
+        for spread in spreads:
+            factor = spread(factor)
+        return torch.from_numpy(_encode_e4m3(x * factor)), torch.from_numpy(scale)
+
+
+def folded(q):
+    """The data bytes and row scales of a folded mxfp8 tensor."""
+    row_scale = E8M0[raw(q.scale).amax(-1).long()]
+    return torch.from_numpy(_encode_e4m3((values(q).cpu() / row_scale[..., None]).numpy())), row_scale.float()

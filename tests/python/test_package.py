@@ -1,0 +1,66 @@
+"""The installed package, from a fresh process outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import grouped_fp8 as g8
+from grouped_fp8._native import LIBRARY
+
+
+def python(*arguments, cwd, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=200)
+
+
+def test_info(tmp_path):
+    report = python("-m", "grouped_fp8", "info", cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout
+    assert ("sm90 kernels" if LIBRARY.exists() else "portable-only") in report
+    assert "no GPU is visible" in report
+
+
+def test_demo(tmp_path):
+    report = python("-m", "grouped_fp8", "demo", cwd=tmp_path).stdout
+    fields = dict(line.split(":", 1) for line in report.splitlines() if ":" in line)
+    backend = g8.backend("cuda" if torch.cuda.is_available() else "cpu")
+    assert backend in fields["backend"] and ("portable backend" in report) == (backend == "portable")
+    assert float(fields["error"].split()[0]) < 1e-3
+
+
+def test_readme_example(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    result = python("-c", readme.split("```python\n")[1].split("```")[0], cwd=tmp_path)
+    assert result.stdout.strip() == "torch.Size([96, 512]) torch.bfloat16", result.stderr
+
+
+@pytest.mark.gpu
+def test_importing_starts_no_cuda_context(tmp_path):
+    assert python("-c", "import grouped_fp8, torch; print(torch.cuda.is_initialized())", cwd=tmp_path).stdout == "False\n"
+
+
+PORTABLE_ON_GPU = """
+import torch, grouped_fp8 as g8
+x, w, offs = torch.ones(9, 64).cuda(), torch.ones(2, 8, 64).cuda(), torch.tensor([2, 8]).cuda()
+sums = [g8.grouped_linear(x, w, offs, recipe=name).sum().round().item() for name in ("tensorwise", "mxfp8")]
+print(g8.backend("cuda"), *sums, g8.grouped_linear(x, w, offs.flip(0)).isnan().all().item())
+"""
+
+
+@pytest.mark.gpu
+def test_portable_backend_on_a_gpu_warns_once(tmp_path):
+    result = python("-W", "always", "-c", PORTABLE_ON_GPU, cwd=tmp_path, GROUPED_FP8_PORTABLE="1")
+    assert result.stdout == "portable 4096.0 4096.0 True\n", result.stderr
+    assert result.stderr.count("running its portable backend") == 1
+
+
+@pytest.mark.gpu
+def test_missing_kernels_on_hopper_are_an_error(tmp_path):
+    (tmp_path / "grouped_fp8").mkdir()
+    for entry in LIBRARY.parent.iterdir():
+        if entry != LIBRARY:
+            (tmp_path / "grouped_fp8" / entry.name).symlink_to(entry)
+    assert "built without its kernels" in python("-c", PORTABLE_ON_GPU, cwd=tmp_path).stderr

@@ -1,0 +1,39 @@
+"""plan, configs, override and backend, with no GPU."""
+
+import threading
+
+import pytest
+import torch
+
+import grouped_fp8 as g8
+
+
+def test_tiles_grow_with_the_rows_in_a_group(recipe):
+    plans = [g8.plan(rows, 2048, 5120, 16, recipe, gpu="H100") for rows in (1, 512, 65536)]
+    assert plans[0].tokens < plans[1].tokens < plans[2].tokens
+    assert all(plan.name in g8.configs() and plan.source == "heuristic" for plan in plans)
+
+
+def test_overrides_nest_reach_other_threads_and_end():
+    def plan():
+        return g8.plan(4096, 4096, 4096, 4, gpu="H200")
+
+    free, seen = plan(), []
+    with pytest.raises(KeyError), g8.override(g8.configs()[0]), g8.override(sm_limit=10):
+        thread = threading.Thread(target=lambda: seen.append(plan()))
+        thread.start()
+        thread.join()
+        raise KeyError
+    assert (seen[0].name, seen[0].blocks) == (g8.configs()[0], 10)
+    assert plan() == free != seen[0]
+
+
+def test_every_configuration_serves_every_recipe_at_the_group_limit(recipe):
+    for name in g8.configs():
+        with g8.override(name):
+            assert g8.plan(8192, 128, 256, 4096, recipe, gpu="H100").name == name
+
+
+def test_devices_without_kernels():
+    assert g8.backend("cpu") == g8.backend(torch.device("cpu")) == "portable"
+    assert g8.plan(1, 1, 1, 1, gpu="B200").name == "portable"
