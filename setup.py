@@ -23,7 +23,9 @@ class CMakeBuild(build_ext):
         with tempfile.TemporaryDirectory() as scratch:
             build = os.environ.get("G8_BUILD_DIR", scratch)
             options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DG8_CUDA={os.environ.get('G8_CUDA', 'AUTO')}"]
-            subprocess.run(["cmake", "-S", Path(__file__).resolve().parent, "-B", build, "-GNinja", *options], check=True)
+            subprocess.run(
+                ["cmake", "-S", Path(__file__).resolve().parent, "-B", build, "-GNinja", *options], check=True
+            )
             subprocess.run(["cmake", "--build", build], check=True)
             subprocess.run(["cmake", "--install", build, "--prefix", package, "--strip"], check=True)
 

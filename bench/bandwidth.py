@@ -18,7 +18,9 @@ _GROUPS = 32
 
 
 def _bytes(*values: Tensor | g8.QuantizedTensor) -> int:
-    tensors = [part for value in values for part in ([value] if isinstance(value, Tensor) else [value.data, value.scale])]
+    tensors = [
+        part for value in values for part in ([value] if isinstance(value, Tensor) else [value.data, value.scale])
+    ]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 

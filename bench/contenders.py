@@ -95,7 +95,8 @@ def _deepgemm_contiguous(call: Call) -> Runner | None:
         return _deepgemm_runner(call, [0], (-(-shape.M // 4) * 4,), deep_gemm.fp8_gemm_nt)
     if shape.M < _DEEPGEMM_ROWS * shape.G:
         return None
-    starts, groups = [], []
+    starts: list[int] = []
+    groups: list[int] = []
     for group, size in enumerate(call.host_sizes):
         starts.append(len(groups))
         groups += [group] * size + [-1] * (-size % _DEEPGEMM_ROWS)

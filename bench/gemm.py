@@ -32,7 +32,9 @@ class CheckedGraph(Graph):
 def _read_only_graph(calls: list[Call]) -> tuple[Graph, object]:
     from .triton_kernels import read_only
 
-    buffers = [torch.randint(1 << 30, (call.bytes_moved // 64 * 16,), dtype=torch.int32, device="cuda") for call in calls]
+    buffers = [
+        torch.randint(1 << 30, (call.bytes_moved // 64 * 16,), dtype=torch.int32, device="cuda") for call in calls
+    ]
     return Graph([partial(read_only, words) for words in buffers]), buffers
 
 

@@ -1,7 +1,5 @@
 """Two yardsticks: a kernel that only reads, and a one-pass MXFP8 dequantizer."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +11,7 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _read(words: Any, sink: Any, count: Any, BLOCK: tl.constexpr) -> None:
+def _read(words: tl.tensor, sink: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(sink + tl.program_id(0), tl.sum(tl.load(words + index, mask=index < count, other=0)))
 
@@ -25,7 +23,7 @@ def read_only(words: Tensor) -> None:
 
 
 @triton.jit
-def _dequantize(data: Any, scale: Any, out: Any, blocks: Any, ROWS: tl.constexpr) -> None:
+def _dequantize(data: tl.tensor, scale: tl.tensor, out: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr) -> None:
     block = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     index = block * 32 + tl.arange(0, 32)
     factor = (tl.load(scale + block, mask=block < blocks).to(tl.int32) << 23).to(tl.float32, bitcast=True)

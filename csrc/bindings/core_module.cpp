@@ -35,11 +35,12 @@ OptionalInfo info(const OptionalDescribed& tensor) { return tensor ? info(*tenso
 
 void bind_checks(py::module_& module) {
   module.def("check_gemm", [](const Described& a, const Described& b, const Described& a_scale,
-                              const Described& b_scale, const OptionalDescribed& offs, const OptionalDescribed& sizes,
-                              const OptionalDescribed& bias, const OptionalDescribed& out, std::string_view recipe,
-                              bool fast_accum, const std::string& out_dtype) {
-    check_gemm({info(a), info(b), info(a_scale), info(b_scale), info(offs), info(sizes), info(bias), info(out), recipe,
-                fast_accum, dtype_named(out_dtype), out_dtype.c_str()});
+                              const Described& b_scale, const OptionalDescribed& offs,
+                              const OptionalDescribed& sizes, const OptionalDescribed& bias,
+                              const OptionalDescribed& out, std::string_view recipe, bool fast_accum,
+                              const std::string& out_dtype) {
+    check_gemm({info(a), info(b), info(a_scale), info(b_scale), info(offs), info(sizes), info(bias),
+                info(out), recipe, fast_accum, dtype_named(out_dtype), out_dtype.c_str()});
   });
   module.def("check_quantize",
              [](const Described& x, bool is_weight, std::string_view recipe, OptionalName activation,
@@ -49,13 +50,15 @@ void bind_checks(py::module_& module) {
                check_quantize({info(x), is_weight, recipe, activation, rounding, fold, amax_limit,
                                info(amax_limit_tensor), info(offs), info(sizes)});
              });
-  module.def("check_fold", [](const Described& data, const Described& scale) { check_fold(info(data), info(scale)); });
-  module.def("check_repad", [](const Described& source, const Described& offs, int64_t alignment, int64_t rows,
-                               bool pad) { check_repad(info(source), info(offs), alignment, rows, pad); });
-  module.def("check_reblock",
-             [](const Described& source, const OptionalDescribed& offs, int64_t slabs, int64_t rows, int64_t columns) {
-               check_reblock(info(source), info(offs), slabs, rows, columns);
+  module.def("check_fold",
+             [](const Described& data, const Described& scale) { check_fold(info(data), info(scale)); });
+  module.def("check_repad",
+             [](const Described& source, const Described& offs, int64_t alignment, int64_t rows, bool pad) {
+               check_repad(info(source), info(offs), alignment, rows, pad);
              });
+  module.def("check_reblock",
+             [](const Described& source, const OptionalDescribed& offs, int64_t slabs, int64_t rows,
+                int64_t columns) { check_reblock(info(source), info(offs), slabs, rows, columns); });
 }
 
 py::dict plan(int64_t m, int64_t n, int64_t k, int64_t groups, std::string_view recipe, bool fast_accum,
@@ -73,7 +76,8 @@ py::dict plan(int64_t m, int64_t n, int64_t k, int64_t groups, std::string_view 
 void bind_planner(py::module_& module) {
   py::class_<Gpu>(module, "Gpu").def(py::init<int, int, double>());
   module.def("named_gpu", named_gpu);
-  module.def("check_plan", [](int64_t m, int64_t n, int64_t k, int64_t groups) { check_problem("plan", m, n, k, groups); });
+  module.def("check_plan",
+             [](int64_t m, int64_t n, int64_t k, int64_t groups) { check_problem("plan", m, n, k, groups); });
   module.def("plan", plan);
   module.def("tile_names", [] {
     std::vector<std::string> names;
@@ -82,7 +86,8 @@ void bind_planner(py::module_& module) {
   });
   module.def("overrides", [] {
     const Overrides overrides = current_overrides();
-    return std::pair(overrides.tile ? OptionalName(kTiles[*overrides.tile].name) : std::nullopt, overrides.sm_limit);
+    return std::pair(overrides.tile ? OptionalName(kTiles[*overrides.tile].name) : std::nullopt,
+                     overrides.sm_limit);
   });
   module.def("set_overrides", [](OptionalName config, int sm_limit) {
     set_overrides({config ? std::optional(tile_named(*config)) : std::nullopt, sm_limit});

@@ -9,7 +9,8 @@ struct Operands {
   const Tensor &a, &b, &a_scale, &b_scale;
   const OptionalTensor &offs, &sizes, &bias;
 
-  Problem check(const std::string& recipe, bool fast_accum, ScalarType out_type, const OptionalInfo& out) const {
+  Problem check(const std::string& recipe, bool fast_accum, ScalarType out_type,
+                const OptionalInfo& out) const {
     return check_gemm({describe(a), describe(b), describe(a_scale), describe(b_scale), describe(offs),
                        describe(sizes), describe(bias), out, recipe, fast_accum, dtype_of(out_type),
                        dtype_name(out_type)});
@@ -60,17 +61,17 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, con
   const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
   const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
   if (!has_kernels(a)) {
-    return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes, bias,
-                                             fast_accum, out_dtype));
+    return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes,
+                                             bias, fast_accum, out_dtype));
   }
   const Tensor out = empty_dense(a, leading_sizes(a, 1, {problem.n}), out_type);
   multiply(operands, problem, out, true);
   return out;
 }
 
-void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                      const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
-                      const OptionalTensor& bias, bool fast_accum) {
+void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
+                      const Tensor& b_scale, const OptionalTensor& offs, const std::string& recipe,
+                      const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum) {
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
   const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
   if (!has_kernels(a)) {

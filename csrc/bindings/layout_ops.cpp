@@ -5,7 +5,8 @@
 namespace g8::bindings {
 namespace {
 
-std::tuple<Tensor, Tensor> repad(const Tensor& input, const Tensor& offs, int64_t alignment, int64_t rows, bool pad) {
+std::tuple<Tensor, Tensor> repad(const Tensor& input, const Tensor& offs, int64_t alignment, int64_t rows,
+                                 bool pad) {
   const int groups = check_repad(describe(input), describe(offs), alignment, rows, pad);
   if (!has_kernels(input)) return call_portable<Tensor, Tensor>("_repad", input, offs, alignment, rows, pad);
   const CudaCall cuda(input);
@@ -26,16 +27,17 @@ std::tuple<Tensor, Tensor> repad(const Tensor& input, const Tensor& offs, int64_
 }
 
 // Turns bytes into the other layout, of the given shape. Without offsets, the rows are `slabs` equal groups.
-Tensor reblock(const Tensor& input, const OptionalTensor& offs, int64_t slabs, bool along_rows, bool to_blocked,
-               int64_t result_rows, int64_t result_columns) {
+Tensor reblock(const Tensor& input, const OptionalTensor& offs, int64_t slabs, bool along_rows,
+               bool to_blocked, int64_t result_rows, int64_t result_columns) {
   const int groups = check_reblock(describe(input), describe(offs), slabs, result_rows, result_columns);
   if (!has_kernels(input)) {
-    return std::get<0>(call_portable<Tensor>("_reblock", input, offs, slabs, along_rows, to_blocked, result_rows,
-                                             result_columns));
+    return std::get<0>(call_portable<Tensor>("_reblock", input, offs, slabs, along_rows, to_blocked,
+                                             result_rows, result_columns));
   }
   const CudaCall cuda(input);
   const Tensor result = empty_dense(input, {result_rows, result_columns}, input.scalar_type());
-  const Tensor plain = to_blocked ? input : result, blocked = to_blocked ? result : torch::stable::contiguous(input);
+  const Tensor plain = to_blocked ? input : result,
+               blocked = to_blocked ? result : torch::stable::contiguous(input);
   const int rows = plain.size(0), columns = plain.size(1);
   const Grouping grouping = offs ? Grouping::kOffsets : Grouping::kUniform;
   convert_blocked({{plain.data_ptr(), 0, plain.stride(0), plain.stride(1)},

@@ -42,7 +42,8 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
   args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
   args.scale = {scale.data_ptr(), 0, *joint_stride(scale, blocked), blocked ? scale.strides().back() : 0};
   args.amax_limit = call.amax_limit.value_or(std::numeric_limits<double>::infinity());
-  args.amax_limit_tensor = amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;
+  args.amax_limit_tensor =
+      amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;
   args.floor = job.floor;
   run_quantizer(args, job.recipe, call.is_weight, call.fold, groups, cuda.gpu(), cuda.stream());
   return {data, scale};
@@ -50,9 +51,11 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
 
 Quantized quantize(const Tensor& x, const std::string& recipe, const OptionalString& activation,
                    const OptionalString& rounding, bool fold, std::optional<double> amax_limit,
-                   const OptionalTensor& amax_limit_tensor, const OptionalTensor& offs, const OptionalTensor& sizes) {
-  const QuantizeCall call{describe(x), false, recipe, activation, rounding, fold, amax_limit,
-                          describe(amax_limit_tensor), describe(offs), describe(sizes)};
+                   const OptionalTensor& amax_limit_tensor, const OptionalTensor& offs,
+                   const OptionalTensor& sizes) {
+  const QuantizeCall call{describe(x),    false,          recipe,     activation,
+                          rounding,       fold,           amax_limit, describe(amax_limit_tensor),
+                          describe(offs), describe(sizes)};
   const Quantization job = check_quantize(call);
   if (!has_kernels(x)) {
     return call_portable<Tensor, Tensor>("quantize", x, recipe, activation, rounding, fold, amax_limit,
@@ -61,7 +64,8 @@ Quantized quantize(const Tensor& x, const std::string& recipe, const OptionalStr
   return run(x, call, job, amax_limit_tensor, view_groups(job.grouping, job.groups, job.rows, offs, sizes));
 }
 
-Quantized quantize_weight(const Tensor& w, const std::string& recipe, const OptionalString& rounding, bool fold) {
+Quantized quantize_weight(const Tensor& w, const std::string& recipe, const OptionalString& rounding,
+                          bool fold) {
   const QuantizeCall call{describe(w), true, recipe, std::nullopt, rounding, fold};
   const Quantization job = check_quantize(call);
   if (!has_kernels(w)) return call_portable<Tensor, Tensor>("quantize_weight", w, recipe, rounding, fold);

@@ -69,9 +69,11 @@ Tensor empty_rows(const Tensor& like, const Sizes& sizes, ScalarType type, int64
   }
   const auto shim_type = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_type, aoti_torch_device_type_cuda(),
-                               like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("grouped_fp8: CUDA out of memory, or another allocation failure that torch has logged");
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_type,
+                               aoti_torch_device_type_cuda(), like.get_device_index(),
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(
+        "grouped_fp8: CUDA out of memory, or another allocation failure that torch has logged");
   }
   return Tensor(handle);
 }

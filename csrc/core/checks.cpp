@@ -44,7 +44,8 @@ bool is_float(Dtype dtype) {
 }
 
 void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least || value > most) refuse(function, name, " must be from ", least, " to ", most, ", got ", value);
+  if (value < least || value > most)
+    refuse(function, name, " must be from ", least, " to ", most, ", got ", value);
 }
 
 // The rules that recur, for one call whose tensors must share the device of its first.
@@ -69,7 +70,8 @@ class Checker {
   }
 
   void shaped(const char* name, const TensorInfo& tensor, const Shape& shape) const {
-    if (!shape.matches(tensor)) refuse(function_, name, " must have shape ", text(shape), ", got ", text(tensor));
+    if (!shape.matches(tensor))
+      refuse(function_, name, " must have shape ", text(shape), ", got ", text(tensor));
   }
 
   int group_list(const char* name, const TensorInfo& list) const {
@@ -78,8 +80,8 @@ class Checker {
       refuse(function_, name, " must be int32 or int64, got ", list.dtype_name);
     }
     if (list.dims != 1 || list.size(0) < 1 || list.size(0) > kMaxGroups) {
-      refuse(function_, name, " must be 1-D with one entry for each of 1 to ", kMaxGroups, " groups, got shape ",
-             text(list));
+      refuse(function_, name, " must be 1-D with one entry for each of 1 to ", kMaxGroups,
+             " groups, got shape ", text(list));
     }
     return list.size(0);
   }
@@ -91,8 +93,9 @@ class Checker {
     const int groups = offs ? group_list("offs", *offs) : group_list("sizes", *sizes);
     if (first_.dims == 2) return offs ? Grouping::kOffsets : Grouping::kSizes;
     if (offs || first_.dims != 3) {
-      refuse(function_, offs ? "offs" : "sizes", " needs ", first_name_, " as [M, K]", offs ? "" : " or [G, C, K]",
-             ", got shape ", text(first_), offs ? "; a [G, C, K] tensor takes sizes" : "");
+      refuse(function_, offs ? "offs" : "sizes", " needs ", first_name_, " as [M, K]",
+             offs ? "" : " or [G, C, K]", ", got shape ", text(first_),
+             offs ? "; a [G, C, K] tensor takes sizes" : "");
     }
     if (groups != first_.size(0)) {
       refuse(function_, "sizes needs one size per group (", first_.size(0), "), got ", groups);
@@ -105,7 +108,8 @@ class Checker {
     int64_t rows = 1;
     for (int dim = 0; dim < tensor.dims - 1; ++dim) rows *= tensor.size(dim);
     if (rows > kMaxExtent || tensor.size(-1) > kMaxExtent) {
-      refuse(function_, first_name_, " may have at most ", kMaxExtent, " rows and columns, got shape ", text(tensor));
+      refuse(function_, first_name_, " may have at most ", kMaxExtent, " rows and columns, got shape ",
+             text(tensor));
     }
     return rows;
   }
@@ -148,13 +152,16 @@ Activation activation_named(const char* function, const OptionalName& name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "swiglu") return Activation::kSwiglu;
   if (name == "geglu") return Activation::kGeglu;
-  refuse(function, "activation must be 'relu', 'relu2', 'gelu', 'silu', 'swiglu' or 'geglu', got '", *name, "'");
+  refuse(function, "activation must be 'relu', 'relu2', 'gelu', 'silu', 'swiglu' or 'geglu', got '", *name,
+         "'");
 }
 
-void check_quantize_options(const char* function, const Checker& check, const QuantizeCall& call, Recipe recipe) {
+void check_quantize_options(const char* function, const Checker& check, const QuantizeCall& call,
+                            Recipe recipe) {
   const bool mx = recipe == Recipe::kMxfp8;
   if (!mx && (call.rounding || call.fold)) {
-    refuse(function, call.fold ? "fold" : "rounding", " applies to mxfp8 only, got recipe '", call.recipe, "'");
+    refuse(function, call.fold ? "fold" : "rounding", " applies to mxfp8 only, got recipe '", call.recipe,
+           "'");
   }
   if (call.rounding && call.rounding != "rceil" && call.rounding != "floor") {
     refuse(function, "rounding must be 'rceil' or 'floor', got '", *call.rounding, "'");
@@ -170,8 +177,8 @@ void check_quantize_options(const char* function, const Checker& check, const Qu
     check.shaped("amax_limit_tensor", *call.amax_limit_tensor, Shape{});
   }
   if ((call.offs || call.sizes) && recipe != Recipe::kTensorwise) {
-    refuse(function, "offs and sizes apply to tensorwise only, whose scale spans rows; got recipe '", call.recipe,
-           "'");
+    refuse(function, "offs and sizes apply to tensorwise only, whose scale spans rows; got recipe '",
+           call.recipe, "'");
   }
 }
 
@@ -256,12 +263,13 @@ Quantization check_quantize(const QuantizeCall& call) {
   const Activation activation = activation_named(function, call.activation);
   check.floating(name, x.dtype, x.dtype_name);
   if (call.is_weight ? x.dims != 2 && x.dims != 3 : x.dims < 1) {
-    refuse(function, name, " must be ", call.is_weight ? "[G, N, K] or [N, K]" : "[..., K]", ", got shape ", text(x));
+    refuse(function, name, " must be ", call.is_weight ? "[G, N, K] or [N, K]" : "[..., K]", ", got shape ",
+           text(x));
   }
   if (x.size(-1) < 1) refuse(function, name, " needs a positive last size K, got shape ", text(x));
   if (is_gated(activation) && x.size(-1) % 2) {
-    refuse(function, "activation '", *call.activation, "' halves x's last size, which must be even, got shape ",
-           text(x));
+    refuse(function, "activation '", *call.activation,
+           "' halves x's last size, which must be even, got shape ", text(x));
   }
   check_quantize_options(function, check, call, recipe);
 
@@ -297,7 +305,8 @@ int check_repad(const TensorInfo& source, const TensorInfo& offs, int64_t alignm
   return check.group_list("offs", offs);
 }
 
-int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t slabs, int64_t rows, int64_t columns) {
+int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t slabs, int64_t rows,
+                  int64_t columns) {
   const char* function = "to_blocked or from_blocked";
   const Checker check(function, "the scale", source);
   check.matrix(source);

@@ -61,6 +61,7 @@ void check_fold(const TensorInfo& data, const TensorInfo& scale);
 
 // These return how many groups there are. `rows` and `columns` are the result's.
 int check_repad(const TensorInfo& source, const TensorInfo& offs, int64_t alignment, int64_t rows, bool pad);
-int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t slabs, int64_t rows, int64_t columns);
+int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t slabs, int64_t rows,
+                  int64_t columns);
 
 }  // namespace g8

@@ -18,7 +18,8 @@ constexpr int kMinStages = 2;
 std::atomic<uint64_t> packed_overrides{0};
 
 // Nothing if the tile cannot run on this many SMs.
-std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, TileId id, int token_limit) {
+std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, TileId id,
+                            int token_limit) {
   const TileConfig& tile = kTiles[id];
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
@@ -30,12 +31,20 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 
   const int features = tile.features * tile.cluster;
   const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  const Schedule schedule{token_limit, tile.token_step(),           slab_rows,
-                          features,    ceil_div(problem.n, features), kBandFeatures / features};
+  const Schedule schedule{token_limit, token_step(tile, problem.scaling), slab_rows,
+                          features,    ceil_div(problem.n, features),     kBandFeatures / features};
   const int64_t groups_with_rows = std::min(problem.groups, problem.m);
   const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / token_limit;
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
   return Plan{id, schedule, shared, clusters * tile.cluster, whole_gpu};
+}
+
+// The next narrower cut worth costing, or 0. Narrower tiles give a small problem enough of them for all the
+// SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
+int next_limit(const Problem& problem, const Routing& routing, const TileConfig& tile, int limit) {
+  if (limit <= kMmaRows) return 0;
+  if (routing.spread == 0 && limit > tile.tokens * 3 / 4) return limit - token_step(tile, problem.scaling);
+  return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
 }
 
 }  // namespace
@@ -76,9 +85,7 @@ Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& override
   for (int id = 0; id < kTileCount; ++id) {
     if (overrides.tile && id != *overrides.tile) continue;
     const TileConfig& tile = kTiles[id];
-    // Where sizes are known, a slightly narrower cut may fill the last wave better.
-    const int narrowest = routing.spread == 0 && tile.warpgroups() > 1 ? tile.tokens * 3 / 4 : tile.tokens;
-    for (int limit = tile.tokens; limit >= narrowest; limit -= tile.token_step()) {
+    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, routing, tile, limit)) {
       const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, static_cast<TileId>(id), limit);
       if (!plan) break;
       const double cycles = estimate_cycles(problem, routing, gpu, sm_count, *plan);

@@ -39,19 +39,19 @@ constexpr int table_bytes(int groups) { return 2 * sizeof(int) * groups; }
 
 struct Tile {
   int group;
-  int row;            // first row of x and of the output
-  int rows;           // all within the group
-  int feature;        // first weight row of the cluster
-  bool whole_group;   // no other tile reads these weights
+  int row;           // first row of x and of the output
+  int rows;          // all within the group
+  int feature;       // first weight row of the cluster
+  bool whole_group;  // no other tile reads these weights
 };
 
 // A table's units are token tiles here. Work runs group by group; within a group, a band of weights
 // stays in L2 while the group's tokens stream past it.
 struct Schedule {
-  int token_limit;    // the widest tile, a multiple of token_step
+  int token_limit;  // the widest tile, a multiple of token_step
   int token_step;
-  int slab_rows;      // rows from one group's start to the next, or 0 if they follow one another
-  int features;       // weight rows of a cluster
+  int slab_rows;  // rows from one group's start to the next, or 0 if they follow one another
+  int features;   // weight rows of a cluster
   int feature_tiles;
   int band_tiles;
 

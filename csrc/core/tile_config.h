@@ -20,8 +20,7 @@ struct TileConfig {
   int staged_tokens;  // output rows buffered for TMA stores; 0 stores from registers
 
   constexpr int warpgroups() const { return ceil_div(features, kMmaRows); }
-  constexpr int token_step() const { return tokens <= 16 ? 8 : 16; }
-  constexpr int token_box() const { return tokens > 64 ? 32 : token_step(); }
+  constexpr int token_box() const { return tokens > 64 ? 32 : tokens > 16 ? 16 : 8; }
 };
 
 enum TileId {
@@ -44,6 +43,17 @@ constexpr bool expands_to_bf16(const TileConfig& tile, Scaling scaling) {
 }
 
 inline constexpr int kExpandedDepth = kSliceBytes / 2;
+
+// Tokens usually run along the MMA's flexible side, where a thread meets a quarter of their scales. Reading
+// those for every 128 of K slows a wide tile by a third, so there they take the 64-row side instead.
+constexpr bool has_tokens_on_rows(const TileConfig& tile, Scaling scaling) {
+  return scaling == Scaling::kBlock128 && tile.warpgroups() > 1;
+}
+
+// A tile's width is a multiple of this.
+constexpr int token_step(const TileConfig& tile, Scaling scaling) {
+  return has_tokens_on_rows(tile, scaling) ? kMmaRows : smaller(tile.token_box(), 16);
+}
 
 // One pipeline stage is `slices` runs of K, each with its own weights, tokens and scales.
 struct StageShape {

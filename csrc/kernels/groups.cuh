@@ -7,10 +7,11 @@
 
 namespace g8 {
 
+// Bypasses L1, so that a read ahead of the earlier kernels leaves no stale copy behind.
 __device__ __forceinline__ int64_t group_value(const GroupsView& groups, int group) {
   const int64_t index = group * groups.stride;
-  return groups.is_int64 ? static_cast<const int64_t*>(groups.values)[index]
-                         : static_cast<const int32_t*>(groups.values)[index];
+  return groups.is_int64 ? __ldcg(static_cast<const int64_t*>(groups.values) + index)
+                         : __ldcg(static_cast<const int32_t*>(groups.values) + index);
 }
 
 // A group's rows, or more than any tensor has if its entry is out of range.

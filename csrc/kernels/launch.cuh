@@ -28,7 +28,8 @@ __device__ __forceinline__ void await_earlier_kernels() {
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream, const Args&... args) {
   if (shape.blocks == 0) return;
-  if (shape.blocks > INT32_MAX) throw std::runtime_error("grouped_fp8: the tensor is too large for one launch");
+  if (shape.blocks > INT32_MAX)
+    throw std::runtime_error("grouped_fp8: the tensor is too large for one launch");
   cudaLaunchAttribute attributes[2];
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = shape.overlap;

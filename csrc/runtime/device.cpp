@@ -14,14 +14,18 @@ Device query(int index) {
   if (portable && std::string_view(portable) == "1") return {{}, false};
   const auto attribute = [&](cudaDeviceAttr name) {
     int value;
-    check_cuda(cudaDeviceGetAttribute(&value, name, index),
-               "querying the GPU (the kernels need a CUDA 13 driver; GROUPED_FP8_PORTABLE=1 runs without them)");
+    check_cuda(
+        cudaDeviceGetAttribute(&value, name, index),
+        "querying the GPU (the kernels need a CUDA 13 driver; GROUPED_FP8_PORTABLE=1 runs without them)");
     return value;
   };
-  const double memory_bytes = 2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-  const Gpu gpu{attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+  const double memory_bytes =
+      2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  const Gpu gpu{attribute(cudaDevAttrMultiProcessorCount),
+                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
                 memory_bytes / attribute(cudaDevAttrClockRate)};
-  return {gpu, attribute(cudaDevAttrComputeCapabilityMajor) == 9 && attribute(cudaDevAttrComputeCapabilityMinor) == 0};
+  return {gpu, attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
+                   attribute(cudaDevAttrComputeCapabilityMinor) == 0};
 }
 
 }  // namespace

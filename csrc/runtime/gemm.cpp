@@ -27,7 +27,8 @@ GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides
     : problem_(problem), sm_count_(gpu.sm_count), plan_(make_plan(problem, gpu, overrides)) {}
 
 int64_t GroupedGemm::scratch_bytes() const {
-  return expands_to_bf16(kTiles[plan_.tile], problem_.scaling) ? problem_.m * expanded_columns(problem_) * 2 : 0;
+  return expands_to_bf16(kTiles[plan_.tile], problem_.scaling) ? problem_.m * expanded_columns(problem_) * 2
+                                                               : 0;
 }
 
 void GroupedGemm::run(GemmArgs args, void* scratch, cudaStream_t stream) const {

@@ -11,7 +11,9 @@ import grouped_fp8 as g8
 
 
 def mx(data, scale_bytes, device):
-    return g8.QuantizedTensor(data.to(device).to(FP8), torch.tensor(scale_bytes, dtype=torch.uint8, device=device), "mxfp8")
+    return g8.QuantizedTensor(
+        data.to(device).to(FP8), torch.tensor(scale_bytes, dtype=torch.uint8, device=device), "mxfp8"
+    )
 
 
 @pytest.mark.parametrize("sample", [torch.randn, torch.rand], ids=["signed", "positive"])

@@ -18,7 +18,9 @@ def linear(x=X, weight=W, offs=OFFS, **options):
 
 
 WRONG = {
-    r"one end offset per group \(3\), got 4; if it starts with 0, pass offs\[1:\]": lambda: linear(offs=[0, 16, 32, 64]),
+    r"one end offset per group \(3\), got 4; if it starts with 0, pass offs\[1:\]": lambda: linear(
+        offs=[0, 16, 32, 64]
+    ),
     r"one size per group \(3\), got 2": lambda: linear(offs=None, sizes=[1, 2]),
     "offs or sizes, not both": lambda: linear(sizes=OFFS),
     "needs offs or sizes, got neither": lambda: linear(offs=None),
@@ -44,7 +46,9 @@ WRONG = {
     "out= does not support autograd": lambda: linear(x=X.clone().requires_grad_(), out=torch.ones(64, N)),
     "recipe must be one of": lambda: linear(recipe="fp8"),
     "x is mxfp8, but the recipe is rowwise": lambda: linear(g8.quantize(X, "mxfp8"), g8.quantize_weight(W, "rowwise")),
-    "weight is rowwise, but the recipe is mxfp8": lambda: linear(weight=g8.quantize_weight(W, "rowwise"), recipe="mxfp8"),
+    "weight is rowwise, but the recipe is mxfp8": lambda: linear(
+        weight=g8.quantize_weight(W, "rowwise"), recipe="mxfp8"
+    ),
     "weight has an activation's scale": lambda: linear(weight=g8.quantize(W, "blockwise")),
     "x has a weight's scale": lambda: linear(x=g8.quantize_weight(X, "blockwise")),
     "rounding applies to mxfp8 only": lambda: g8.Recipe("rowwise", rounding="floor"),
@@ -61,7 +65,9 @@ WRONG = {
     "amax_limit must have one element": lambda: g8.quantize(X, "rowwise", amax_limit=X),
     "x may have at most": lambda: g8.quantize(X[:1].expand(2**31, K), "rowwise"),
     r"w must be \[G, N, K\] or \[N, K\]": lambda: g8.quantize_weight(W[None], "rowwise"),
-    "data must be torch.float8_e4m3fn, got torch.float8_e5m2": lambda: g8.QuantizedTensor(X.to(torch.float8_e5m2), X[:, 0], "rowwise"),
+    "data must be torch.float8_e4m3fn, got torch.float8_e5m2": lambda: g8.QuantizedTensor(
+        X.to(torch.float8_e5m2), X[:, 0], "rowwise"
+    ),
     r"must have shape \[64\], got \[63\]": lambda: g8.QuantizedTensor(X.to(FP8), X[1:, 0], "rowwise"),
     "mxfp8 scale must be float8_e8m0fnu or uint8": lambda: g8.QuantizedTensor(X.to(FP8), X[:, :8], "mxfp8"),
     "needs an mxfp8 tensor": lambda: g8.quantize(X, "rowwise").fold(),

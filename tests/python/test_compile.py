@@ -49,7 +49,9 @@ def test_quantized_tensors_pass_in_and_out(device, recipe, dynamic):
     hidden, *rest = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")(*arguments, outs[0])
     wanted, *wanted_rest = layer(*arguments, outs[1])
     assert hidden.recipe == wanted.recipe
-    pairs = zip((hidden.data, hidden.scale, outs[0], *rest), (wanted.data, wanted.scale, outs[1], *wanted_rest), strict=True)
+    pairs = zip(
+        (hidden.data, hidden.scale, outs[0], *rest), (wanted.data, wanted.scale, outs[1], *wanted_rest), strict=True
+    )
     for result, expected in pairs:
         assert torch.equal(raw(result), raw(expected))
 
@@ -61,7 +63,9 @@ def test_layout_functions_compile(device):
         return g8.unpad_groups(2 * g8.pad_groups(x, offs)[0], offs, 32, x.shape[0]), restored
 
     x = torch.randn(50, K, device=device, requires_grad=True)
-    y, scale = torch.compile(round_trips, fullgraph=True, dynamic=True, backend="aot_eager")(x, offsets([20, 30], device))
+    y, scale = torch.compile(round_trips, fullgraph=True, dynamic=True, backend="aot_eager")(
+        x, offsets([20, 30], device)
+    )
     assert torch.equal(y, 2 * x) and torch.equal(raw(scale), raw(g8.quantize(x, "mxfp8").scale))
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 2))
 

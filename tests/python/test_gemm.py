@@ -175,7 +175,9 @@ def test_strides(target, recipe):
 
 def test_broadcast_operands(target, recipe):
     x, w = random_operands([1], recipe, target)
-    x = g8.QuantizedTensor(x.data.expand(20, K), x.scale.expand(20, *x.scale.shape[1:]) if x.scale.ndim else x.scale, recipe)
+    x = g8.QuantizedTensor(
+        x.data.expand(20, K), x.scale.expand(20, *x.scale.shape[1:]) if x.scale.ndim else x.scale, recipe
+    )
     w = g8.QuantizedTensor(w.data.expand(3, N, K), w.scale.expand(3, *w.scale.shape[1:]), recipe)
     assert relative_error(linear32(x, w, [4, 9, 20]), product(x, w, [4, 5, 11])) < 1e-3
 
@@ -247,4 +249,6 @@ def test_folding_on_the_fly_equals_folding_first(device):
     expected = linear32(xq.fold(), wq.fold(), [20, 50])
     for left in (x, xq, xq.fold()):
         for right in (w, wq, wq.fold()):
-            assert torch.equal(raw(linear32(left, right, [20, 50], recipe=g8.Recipe("mxfp8", fold=True))), raw(expected))
+            assert torch.equal(
+                raw(linear32(left, right, [20, 50], recipe=g8.Recipe("mxfp8", fold=True))), raw(expected)
+            )

@@ -103,7 +103,10 @@ def test_no_host_sync(recipe):
     offs, sizes = offsets([5, 40], "cuda"), torch.tensor([5, 40], device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = [g8.grouped_linear(x, w, recipe=recipe, **groups) for groups in ({"offs": offs}, {"sizes": sizes}, {"offs": [5, 45]})]
+        results = [
+            g8.grouped_linear(x, w, recipe=recipe, **groups)
+            for groups in ({"offs": offs}, {"sizes": sizes}, {"offs": [5, 45]})
+        ]
         g8.quantize(x, "rowwise", activation="swiglu", amax_limit=x[0, 0])
         g8.unpad_groups(g8.pad_groups(x, offs)[0], offs, 32, 45)
         mx = g8.quantize(x, "mxfp8")

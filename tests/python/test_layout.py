@@ -11,7 +11,11 @@ import grouped_fp8 as g8
 
 
 def padded_by_hand(x, sizes, alignment):
-    parts = [part for group in x[: sum(sizes)].split(sizes) for part in (group, x.new_zeros(-len(group) % alignment, *x.shape[1:]))]
+    parts = [
+        part
+        for group in x[: sum(sizes)].split(sizes)
+        for part in (group, x.new_zeros(-len(group) % alignment, *x.shape[1:]))
+    ]
     total = math.ceil((len(x) + len(sizes) * (alignment - 1)) / alignment) * alignment
     return torch.cat([*parts, x.new_zeros(total - sum(map(len, parts)), *x.shape[1:])])
 
@@ -102,13 +106,17 @@ def blocked_by_hand(matrix):
     return padded.reshape(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
-@pytest.mark.parametrize(("shape", "blocked_shape"), [((200, 9), (256, 12)), ((3, 130, 5), (3, 2048)), ((1, 1), (128, 4))])
+@pytest.mark.parametrize(
+    ("shape", "blocked_shape"), [((200, 9), (256, 12)), ((3, 130, 5), (3, 2048)), ((1, 1), (128, 4))]
+)
 def test_blocked_without_offsets(device, shape, blocked_shape):
     scale = torch.randint(1, 255, shape, dtype=torch.uint8, device=device).mT.contiguous().mT
     dirty(device, *blocked_shape)
     blocked = g8.to_blocked(scale.view(torch.float8_e8m0fnu))
     assert (blocked.shape, blocked.dtype) == (blocked_shape, torch.float8_e8m0fnu)
-    assert torch.equal(raw(blocked).flatten(), torch.cat([blocked_by_hand(m) for m in raw(scale).view(-1, *shape[-2:])]))
+    assert torch.equal(
+        raw(blocked).flatten(), torch.cat([blocked_by_hand(m) for m in raw(scale).view(-1, *shape[-2:])])
+    )
     assert torch.equal(raw(g8.from_blocked(blocked, shape)), raw(scale))
 
 

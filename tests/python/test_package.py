@@ -39,7 +39,9 @@ def test_readme_example(tmp_path):
 
 @pytest.mark.gpu
 def test_importing_starts_no_cuda_context(tmp_path):
-    assert python("-c", "import grouped_fp8, torch; print(torch.cuda.is_initialized())", cwd=tmp_path).stdout == "False\n"
+    assert (
+        python("-c", "import grouped_fp8, torch; print(torch.cuda.is_initialized())", cwd=tmp_path).stdout == "False\n"
+    )
 
 
 PORTABLE_ON_GPU = """

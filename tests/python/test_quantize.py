@@ -83,7 +83,9 @@ def test_amax_limit_saturates(device, name):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("columns", "dtype"), [(2 * 333, torch.float16), (4096, torch.bfloat16), (34000, torch.float32)])
+@pytest.mark.parametrize(
+    ("columns", "dtype"), [(2 * 333, torch.float16), (4096, torch.bfloat16), (34000, torch.float32)]
+)
 def test_fused_activations(device, recipe, activation, columns, dtype):
     x = (3 * torch.randn(16, columns)).to(device, dtype)
     q = g8.quantize(x, recipe, activation=activation)

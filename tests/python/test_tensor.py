@@ -56,7 +56,9 @@ def test_default_torch_load(device, recipe):
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert loaded["weight"].recipe == loaded["recipe"] == options
     assert loaded["weight"].data.stride() == q.data.stride()
-    assert torch.equal(raw(loaded["weight"].data), raw(q.data)) and torch.equal(raw(loaded["weight"].scale), raw(q.scale))
+    assert torch.equal(raw(loaded["weight"].data), raw(q.data)) and torch.equal(
+        raw(loaded["weight"].scale), raw(q.scale)
+    )
 
 
 def test_saved_format_1_still_opens(recipe):

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kBlockedThreads) blocked_kernel(const __grid_c
   for (int64_t index = first; index < int64_t{args.rows} * args.columns; index += step) {
     const int row = index / args.columns, column = index % args.columns;
     const int64_t position = valid ? blocked_position(args, table, row, column) : -1;
-    uint8_t& plain = static_cast<uint8_t*>(args.plain.data)[row * args.plain.row_stride + column * args.plain.k_stride];
+    uint8_t& plain =
+        static_cast<uint8_t*>(args.plain.data)[row * args.plain.row_stride + column * args.plain.k_stride];
     const bool present = position >= 0 && position < args.blocked_bytes;
     if (!args.to_blocked) {
       // A buffer that ends before an entry is as wrong as a bad offset.
@@ -56,7 +57,8 @@ __global__ void __launch_bounds__(kBlockedThreads) blocked_kernel(const __grid_c
 
 void convert_blocked(const BlockedArgs& args, int sm_count, cudaStream_t stream) {
   using namespace layout;
-  if (args.to_blocked) check_cuda(cudaMemsetAsync(args.blocked, 0, args.blocked_bytes, stream), "clearing the padding");
+  if (args.to_blocked)
+    check_cuda(cudaMemsetAsync(args.blocked, 0, args.blocked_bytes, stream), "clearing the padding");
   const int64_t blocks = std::clamp<int64_t>(ceil_div(int64_t{args.rows} * args.columns, kBlockedThreads), 1,
                                              sm_count * kBlockedBlocksPerSm);
   launch(blocked_kernel, {blocks, kBlockedThreads, table_bytes(args.groups.count)}, stream, args);

@@ -59,9 +59,10 @@ __global__ void __launch_bounds__(kPadThreads)
        piece += gridDim.x * kPadThreads / lanes) {
     const int row = piece / row_pieces, from = valid ? source_row(args, table, row) : -1;
     const int64_t first = (piece - uint64_t{row_pieces} * row) * lanes * kLoadsInFlight + threadIdx.x % lanes;
-    const auto* source =
-        reinterpret_cast<const Word*>(static_cast<const uint8_t*>(args.source.data) + from * args.source.row_stride);
-    auto* target = reinterpret_cast<Word*>(static_cast<uint8_t*>(args.target.data) + row * args.target.row_stride);
+    const auto* source = reinterpret_cast<const Word*>(static_cast<const uint8_t*>(args.source.data) +
+                                                       from * args.source.row_stride);
+    auto* target =
+        reinterpret_cast<Word*>(static_cast<uint8_t*>(args.target.data) + row * args.target.row_stride);
     Word words[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -97,7 +98,8 @@ bool launch_if_aligned(const PaddingArgs& args, int sm_count, cudaStream_t strea
 void repad_groups(const PaddingArgs& args, int sm_count, cudaStream_t stream) {
   using layout::launch_if_aligned;
   launch_if_aligned<uint4>(args, sm_count, stream) || launch_if_aligned<uint2>(args, sm_count, stream) ||
-      launch_if_aligned<uint32_t>(args, sm_count, stream) || launch_if_aligned<uint16_t>(args, sm_count, stream) ||
+      launch_if_aligned<uint32_t>(args, sm_count, stream) ||
+      launch_if_aligned<uint16_t>(args, sm_count, stream) ||
       launch_if_aligned<uint8_t>(args, sm_count, stream);
 }
 

@@ -6,9 +6,11 @@ namespace quantize {
 
 // Writes the scale of the block that starts at `column`.
 template <class Scale>
-__device__ __forceinline__ void store_scale(const QuantizeArgs& args, int row, int column, int block, Scale scale) {
+__device__ __forceinline__ void store_scale(const QuantizeArgs& args, int row, int column, int block,
+                                            Scale scale) {
   if (column % block != 0 || row >= args.rows || column >= args.columns) return;
-  static_cast<Scale*>(args.scale.data)[row * args.scale.row_stride + column / block * args.scale.k_stride] = scale;
+  static_cast<Scale*>(args.scale.data)[row * args.scale.row_stride + column / block * args.scale.k_stride] =
+      scale;
 }
 
 struct BlockwiseScales {
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(kSquareThreads)
     squares_kernel(const __grid_constant__ QuantizeArgs args, int slab_rows) {
   await_earlier_kernels();
   constexpr int kCount = kBlockwiseBlock / kSquareRowStep;
-  const unsigned across = ceil_div(args.columns, kBlockwiseBlock), down = ceil_div(slab_rows, kBlockwiseBlock);
+  const unsigned across = ceil_div(args.columns, kBlockwiseBlock),
+                 down = ceil_div(slab_rows, kBlockwiseBlock);
   const int slab_start = blockIdx.x / across / down * slab_rows;
   const int first_row = blockIdx.x / across % down * kBlockwiseBlock + threadIdx.x / kSquareLanes;
   const int column = blockIdx.x % across * kBlockwiseBlock + threadIdx.x % kSquareLanes * kVector;
@@ -82,7 +85,8 @@ void quantize_squares(const QuantizeArgs& args, int slabs, cudaStream_t stream) 
   const int64_t squares =
       int64_t{slabs} * ceil_div(slab_rows, kBlockwiseBlock) * ceil_div(args.columns, kBlockwiseBlock);
   dispatch_element(args.dtype, [&](auto element) {
-    launch(squares_kernel<Input<decltype(element), false>>, {squares, kSquareThreads}, stream, args, slab_rows);
+    launch(squares_kernel<Input<decltype(element), false>>, {squares, kSquareThreads}, stream, args,
+           slab_rows);
   });
 }
 

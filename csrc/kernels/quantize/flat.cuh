@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kFlatThreads)
 
   Input inputs[kVectorsPerThread];
 #pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) inputs[i].load(args, first_row + i, column, first_row + i < args.rows);
+  for (int i = 0; i < kVectorsPerThread; ++i)
+    inputs[i].load(args, first_row + i, column, first_row + i < args.rows);
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
     const int row = first_row + i;
@@ -36,8 +37,8 @@ void launch_flat(const QuantizeArgs& args, const Scales& scales, cudaStream_t st
   const unsigned row_vectors = round_up(args.columns, Scales::kBlock) / kVector;
   const int64_t threads = int64_t{ceil_div(args.rows, kVectorsPerThread)} * row_vectors;
   dispatch_input(args, [&](auto input) {
-    launch(flat_kernel<decltype(input), Scales>, {ceil_div(threads, kFlatThreads), kFlatThreads}, stream, args,
-           scales, row_vectors);
+    launch(flat_kernel<decltype(input), Scales>, {ceil_div(threads, kFlatThreads), kFlatThreads}, stream,
+           args, scales, row_vectors);
   });
 }
 

@@ -8,7 +8,8 @@ namespace quantize {
 constexpr int kFoldRowsPerBlock = 4;
 constexpr int kFoldLoadsInFlight = 4;
 
-__global__ void __launch_bounds__(kFoldRowsPerBlock* kWarp) fold_kernel(const __grid_constant__ FoldArgs args) {
+__global__ void __launch_bounds__(kFoldRowsPerBlock* kWarp)
+    fold_kernel(const __grid_constant__ FoldArgs args) {
   await_earlier_kernels();
   const int row = blockIdx.x * kFoldRowsPerBlock + threadIdx.y;
   if (row >= args.rows) return;

@@ -13,8 +13,8 @@ constexpr int kAmaxBlocksPerSm = 8;
 // Raises each slab's scale entry, which starts at zero, to the bits of its maximum.
 template <class Input>
 __global__ void __launch_bounds__(kAmaxThreads)
-    amax_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ GroupsView groups, int slab_rows,
-                unsigned blocks_per_slab) {
+    amax_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ GroupsView groups,
+                int slab_rows, unsigned blocks_per_slab) {
   await_earlier_kernels();
   const UsedRows used(groups);
   const int slab = blockIdx.x / blocks_per_slab;
@@ -59,8 +59,8 @@ void quantize_slabs(const QuantizeArgs& args, int slabs, const GroupsView& group
       std::min<int64_t>(ceil_div(slab_vectors, kAmaxThreads), ceil_div(sm_count * kAmaxBlocksPerSm, slabs));
   check_cuda(cudaMemsetAsync(args.scale.data, 0, slabs * sizeof(float), stream), "clearing the maxima");
   dispatch_input(args, [&](auto input) {
-    launch(amax_kernel<decltype(input)>, {blocks_per_slab * slabs, kAmaxThreads}, stream, args, groups, slab_rows,
-           blocks_per_slab);
+    launch(amax_kernel<decltype(input)>, {blocks_per_slab * slabs, kAmaxThreads}, stream, args, groups,
+           slab_rows, blocks_per_slab);
   });
   launch(amax_to_scale_kernel, {ceil_div(slabs, kAmaxThreads), kAmaxThreads}, stream, args, slabs);
   launch_flat(args, SlabScales{static_cast<unsigned>(slab_rows)}, stream);

@@ -37,7 +37,9 @@ __device__ __forceinline__ float silu(float x) {
 // erff alone would take most of the instructions that memory bandwidth leaves time for. This is a fit of
 // log2 of the normal tail on [0, 6], within 1e-7 of the true distribution function everywhere.
 __device__ __forceinline__ float gelu(float x) {
-  constexpr float kFit[] = {-8.472140962e-07f, 1.493683249e-05f, -6.948141527e-05f, -4.125334672e-04f, 7.403707597e-03f, -5.270939693e-02f, -4.591482580e-01f, -1.151110530e+00f, -1.0f};
+  constexpr float kFit[] = {-8.472140962e-07f, 1.493683249e-05f,  -6.948141527e-05f,
+                            -4.125334672e-04f, 7.403707597e-03f,  -5.270939693e-02f,
+                            -4.591482580e-01f, -1.151110530e+00f, -1.0f};
   const float distance = fabsf(x);
   float exponent = kFit[0];
 #pragma unroll
@@ -65,7 +67,8 @@ struct Vector {
 
   __device__ __forceinline__ uint4 to_e4m3(float factor) const {
     const auto word = [&](int i) {
-      return to_e4m3x4(values[i] * factor, values[i + 1] * factor, values[i + 2] * factor, values[i + 3] * factor);
+      return to_e4m3x4(values[i] * factor, values[i + 1] * factor, values[i + 2] * factor,
+                       values[i + 3] * factor);
     };
     return {word(0), word(4), word(8), word(12)};
   }
@@ -79,12 +82,14 @@ class Input {
   __device__ __forceinline__ void load(const QuantizeArgs& args, int row, int column, bool row_exists) {
     const int count = row_exists ? args.columns - column : 0;
     const Element* source = static_cast<const Element*>(args.x.data) + row * args.x.row_stride + column;
+    present_ = count > 0;
     load_part(parts_[0], source, count);
     if constexpr (kGated) load_part(parts_[1], source + args.columns, count);
   }
 
   __device__ __forceinline__ Vector activate(Activation activation) const {
     Vector result = widen(parts_[0]);
+    if (!present_) return result;
     if (activation == Activation::kSilu || activation == Activation::kSwiglu) {
       result.apply([](float x) { return silu(x); });
     } else if (kGated || activation == Activation::kGelu) {
@@ -131,7 +136,8 @@ class Input {
     for (int i = 0; i < kVector; ++i) {
       const uint32_t word = words[i / kPerWord];
       if constexpr (std::is_same_v<Element, __half>) {
-        result.values[i] = i % 2 ? __high2float(bit_cast<__half2>(word)) : __low2float(bit_cast<__half2>(word));
+        result.values[i] =
+            i % 2 ? __high2float(bit_cast<__half2>(word)) : __low2float(bit_cast<__half2>(word));
       } else if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
         result.values[i] = __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
       } else {
@@ -142,6 +148,7 @@ class Input {
   }
 
   Part parts_[kGated ? 2 : 1];
+  bool present_;
 };
 
 template <class Launch>

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kExpandThreads)
     const int run_start = column - lane * kVectorBytes;
     const uint8_t* scales = static_cast<const uint8_t*>(args.x_scale.data) + row * args.x_scale.row_stride +
                             run_start / kMxBlock * args.x_scale.k_stride;
-    const unsigned bytes[] = {scales[0], run_start + kMxBlock < args.problem.k ? scales[args.x_scale.k_stride] : 0u};
+    const unsigned bytes[] = {scales[0],
+                              run_start + kMxBlock < args.problem.k ? scales[args.x_scale.k_stride] : 0u};
     uint4 own = load_fp8_vector(args.x, row, column, args.problem.k);
 
     // A 4x4 transpose of words, as two exchanges.
@@ -47,7 +48,8 @@ __global__ void __launch_bounds__(kExpandThreads)
     exchange(own.y, own.w, 2);
 
     const __nv_bfloat162 first = e8m0_to_bf16x2(bytes[0]), second = e8m0_to_bf16x2(bytes[1]);
-    auto* target = reinterpret_cast<uint4*>(static_cast<uint16_t*>(expanded.data) + row * expanded.row_stride + column);
+    auto* target =
+        reinterpret_cast<uint4*>(static_cast<uint16_t*>(expanded.data) + row * expanded.row_stride + column);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       target[half] = {scaled_bf16x2(own.x >> 16 * half, first), scaled_bf16x2(own.y >> 16 * half, first),

@@ -16,9 +16,11 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   params.args = args;
   params.schedule = plan.schedule;
   params.shared = plan.shared;
+  params.overlap = plan.overlap;
   const int x_columns = T::kExpanded ? round_up(problem.k, kExpandedDepth) : problem.k;
-  params.x_map = make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
-                                 {{x_columns, 1, T::kSliceDepth}, {problem.m, args.x.row_stride, T::kTokenBox}});
+  params.x_map =
+      make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
+                      {{x_columns, 1, T::kSliceDepth}, {problem.m, args.x.row_stride, T::kTokenBox}});
   params.w_map = make_tensor_map(args.w.data, 1,
                                  {{problem.k, 1, T::kSliceDepth},
                                   {problem.n, args.w.row_stride, T::kFeatures},
@@ -52,8 +54,8 @@ template <TileId kTile, Scaling kScaling>
 void launch_sm90_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
   using T = sm90::Traits<kTile, kScaling>;
   sm90::allow_all_shared_memory<T>();
-  launch(sm90::grouped_gemm<T>, {plan.blocks, T::kThreads, plan.shared.bytes, T::kCluster, plan.overlap}, stream,
-         sm90::make_params<T>(args, plan));
+  launch(sm90::grouped_gemm<T>, {plan.blocks, T::kThreads, plan.shared.bytes, T::kCluster, plan.overlap},
+         stream, sm90::make_params<T>(args, plan));
 }
 
 }  // namespace g8

@@ -11,11 +11,13 @@
 #include "kernels/sm90/epilogue.cuh"
 #include "kernels/sm90/loaders.cuh"
 #include "kernels/sm90/mainloop.cuh"
+#include "kernels/sm90/token_rows.cuh"
 
 namespace g8::sm90 {
 
 inline constexpr int kLoaderRegisters = 40;
 inline constexpr int kConsumerRegisters = 232;
+inline constexpr int kPrefetchDepth = 512;  // of K; more only competes with the earlier kernel's last loads
 
 // This block's share of the work, which is none if the groups are not valid.
 template <class T>
@@ -29,12 +31,13 @@ struct BlockWork {
         table(table),
         count(uniform(table.total_rows() <= params.args.problem.m ? schedule.work_count(table) : 0)) {}
 
+  __device__ int first() const { return blockIdx.x / T::kCluster; }
   __device__ int rank() const { return blockIdx.x % T::kCluster; }
 
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll 1
-    for (int work = blockIdx.x / T::kCluster; work < count; work += gridDim.x / T::kCluster) visit(work);
+    for (int work = first(); work < count; work += gridDim.x / T::kCluster) visit(work);
   }
 
   __device__ __forceinline__ Tile locate(int work) const {
@@ -65,7 +68,7 @@ __device__ __forceinline__ void run_scale_loader(const Params& params, Pipeline<
     slot.advance(T::kSlots);
     if constexpr (!T::kRowScaled) load_stage_scales(params.args, pipeline, tile, lane);
   });
-  if constexpr (!T::kRowScaled) asm volatile("cp.async.wait_all;" ::: "memory");
+  if constexpr (!T::kRowScaled) wait_for_copies();
 }
 
 template <class T>
@@ -80,12 +83,44 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<T> p
     control.slot_full[slot.index].wait(slot.phase);
     const TileSlot<T>& current = control.slots[slot.index];
     float sums[T::kTokens / 2];
-    multiply_tile(pipeline, fragment, sums, uniform(current.tile.rows), stages);
-    Epilogue<T>(params, current, fragment, sums).store(pipeline.staging());
+    const int rows = uniform(current.tile.rows);
+    if constexpr (T::kTokensOnRows) {
+      multiply_token_rows(pipeline, fragment, sums, rows, stages);
+      store_tile<T>(params, TokenRowsEpilogue<T>(params, current, fragment, sums), pipeline.staging());
+    } else {
+      multiply_tile(pipeline, fragment, sums, rows, stages);
+      store_tile<T>(params, Epilogue<T>(params, current, fragment, sums), pipeline.staging());
+    }
     control.slot_empty[slot.index].arrive();
     slot.advance(T::kSlots);
   });
-  Epilogue<T>::drain();
+  // Shared memory must outlive the TMA stores that read it.
+  if constexpr (T::kStagedTokens > 0) cute::tma_store_wait<0>();
+}
+
+template <class T>
+__device__ __forceinline__ GroupTable scan_token_tiles(const Params& params, const Pipeline<T>& pipeline) {
+  return scan_groups(params.args.groups, pipeline.table_storage(), pipeline.control().scan_totals,
+                     T::kThreads, [&](int rows) { return params.schedule.token_tiles(rows); });
+}
+
+// Keeps DRAM busy while the earlier kernels finish. They may still be writing the offsets, or even the
+// weights, so this only guesses at the block's first tile and only asks L2 for it: a wrong guess costs time,
+// never a bit.
+template <class T>
+__device__ __forceinline__ void prefetch_first_weights(const Params& params, const Pipeline<T>& pipeline,
+                                                       int loader) {
+  const GroupTable guess = scan_token_tiles(params, pipeline);
+  if (loader == 0) {
+    const BlockWork<T> work(params, guess);
+    if (work.first() < work.count && cute::elect_one_sync()) {
+      const Tile tile = work.locate(work.first());
+      for (int k = 0; k < min(kPrefetchDepth, params.args.problem.k); k += T::kSliceDepth) {
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.w_map, k, tile.feature, tile.group);
+      }
+    }
+  }
+  __syncthreads();  // the real scan reuses the table
 }
 
 template <class T>
@@ -112,11 +147,9 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   }
   // A block's barriers must exist before its partner signals them. The scan syncs the block itself.
   sync_cluster<T>();
+  if (params.overlap) prefetch_first_weights(params, pipeline, loader);
   await_earlier_kernels();
-
-  const GroupTable table =
-      scan_groups(params.args.groups, pipeline.table_storage(), pipeline.control().scan_totals, T::kThreads,
-                  [&](int rows) { return params.schedule.token_tiles(rows); });
+  const GroupTable table = scan_token_tiles(params, pipeline);
 
   if (loader >= 0) {
     if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();

@@ -50,7 +50,8 @@ __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>&
 
 // Fills a slot with a tile, its bias and, where scales are per row, its scales.
 template <class T>
-__device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slot, const Tile& tile, int lane) {
+__device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slot, const Tile& tile,
+                                          int lane) {
   const int features = min(T::kFeatures, args.problem.n - tile.feature);
   const auto index = [&](const InputFactors& factors, int row) {
     return tile.group * factors.group_stride + row * factors.row_stride;
@@ -79,7 +80,8 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
 #pragma unroll 1
   for (int i = lane; i < T::kFeatures; i += kWarp) {
     const bool present = args.bias.data && i < features;
-    slot.bias[i] = present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
+    slot.bias[i] =
+        present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
   }
   if (lane == 0) slot.tile = tile;
 }
@@ -90,6 +92,8 @@ __device__ __forceinline__ void copy_word_async(uint32_t* target, const void* so
                "l"(source), "r"(bytes)
                : "memory");
 }
+
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One operand's scales within a tile. Each 128 of K has one word a row: a float32, or four e8m0 bytes.
 template <bool kMx>
@@ -103,6 +107,8 @@ class ScaleWords {
               (group * scales.group_stride + first_row * scales.row_stride) * kElementBytes),
         row_bytes_(ceil_div(k, kMx ? kMxBlock : kBlockwiseBlock) * kElementBytes),
         whole_words_(!kMx || (scales.k_stride == 1 && is_aligned(base_, scales.row_stride, 4))) {}
+
+  __device__ bool is_async() const { return whole_words_; }
 
   // Copies kWords words from `first_word` of each of `rows` (at most kRows) rows to target(word, row).
   template <int kRows, int kWords, class Target>
@@ -139,8 +145,8 @@ class ScaleWords {
 
 // Sends each stage's scales along with its operands.
 template <class T>
-__device__ __forceinline__ void load_stage_scales(const GemmArgs& args, Pipeline<T>& pipeline, const Tile& tile,
-                                                  int lane) {
+__device__ __forceinline__ void load_stage_scales(const GemmArgs& args, Pipeline<T>& pipeline,
+                                                  const Tile& tile, int lane) {
   constexpr bool kMx = T::kScaling == Scaling::kMx;
   constexpr int kFeatureRows = kMx ? T::kFeatures : 1;
   const int depth = args.problem.k;
@@ -157,12 +163,14 @@ __device__ __forceinline__ void load_stage_scales(const GemmArgs& args, Pipeline
     if constexpr (!T::kExpanded) {
       token_scales.template copy<T::kTokens, T::kSlices>(
           tile.rows, k / kSliceBytes, lane,
-          [&](int slice, int row) { return pipeline.token_scales(slice) + token_scale_position(row); });
+          [&](int slice, int row) { return pipeline.token_scales(slice) + token_scale_position<T>(row); });
     }
-    // Each lane holds the barrier open until its copies land, before the warp's own arrival can close it.
-    cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&pipeline.full()));
-    __syncwarp();
-    if (lane == 0) pipeline.full().arrive();
+    if (feature_scales.is_async() && (T::kExpanded || token_scales.is_async())) {
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&pipeline.full()));
+    } else {
+      wait_for_copies();
+      pipeline.full().arrive();
+    }
     pipeline.advance();
   }
 }

@@ -62,7 +62,8 @@ class Mainloop {
   // The scale words of the thread's tokens in a run. Result element i takes words[token_of(i)].
   template <int kFirst>
   __device__ __forceinline__ void load_token_scales(int slice, uint32_t (&words)[kSize / 2]) const {
-    const uint32_t address = cute::cast_smem_ptr_to_uint(pipeline_.token_scales(slice) + fragment_.column * 2);
+    const uint32_t address =
+        cute::cast_smem_ptr_to_uint(pipeline_.token_scales(slice) + fragment_.column * 2);
 #pragma unroll
     for (int token = kFirst / 16 * 16; token < kFirst + kRun; token += 16) {
       uint32_t quad[4];  // written as plain loads, the compiler splits the vector
@@ -151,7 +152,7 @@ class Mainloop {
 #pragma unroll
         for (int block = 0; block < kBatch; ++block) {
           mma<kFirst, kRun>(partial_ + block * kSize, first_slice + block / kMmasPerSlice,
-                              block % kMmasPerSlice, false);
+                            block % kMmasPerSlice, false);
         }
       });
 #pragma unroll

@@ -70,18 +70,18 @@ using MmaShape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kWidth>, cute::Int<k
 }  // namespace detail
 
 template <int kWidth>
-__device__ __forceinline__ void mma_e4m3(float* sum, uint64_t weights, uint64_t tokens, bool accumulate) {
+__device__ __forceinline__ void mma_e4m3(float* sum, uint64_t rows, uint64_t columns, bool accumulate) {
   using E4m3 = cutlass::float_e4m3_t;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, detail::MmaShape<kWidth, 32>>());
-  detail::issue<Atom>(std::make_index_sequence<kWidth / 2>{}, sum, accumulate, weights, tokens);
+  detail::issue<Atom>(std::make_index_sequence<kWidth / 2>{}, sum, accumulate, rows, columns);
 }
 
 template <int kWidth>
 __device__ __forceinline__ void mma_bf16(float* sum, const uint32_t (&weights)[4], uint64_t tokens) {
   using Bf16 = cutlass::bfloat16_t;
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Bf16, Bf16, float, detail::MmaShape<kWidth, 16>>());
-  detail::issue<Atom>(std::make_index_sequence<kWidth / 2>{}, sum, true, weights[0], weights[1],
-                      weights[2], weights[3], tokens);
+  detail::issue<Atom>(std::make_index_sequence<kWidth / 2>{}, sum, true, weights[0], weights[1], weights[2],
+                      weights[3], tokens);
 }
 
 // Stops the compiler from moving work on these registers across this point, into an MMA's asynchronous span.

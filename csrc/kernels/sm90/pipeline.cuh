@@ -58,9 +58,9 @@ class Pipeline {
   // Called by one thread.
   __device__ void init_barriers() const {
     for (int stage = 0; stage < kMaxStages; ++stage) {
-      control().stage_full[stage].init(T::kRowScaled ? 1 : 2);
+      control().stage_full[stage].init(T::kRowScaled ? 1 : 1 + kWarp);
       // A multicast writes into every block of the cluster, so all their consumers must be done.
-      control().stage_empty[stage].init(T::kCluster * T::kConsumerThreads / kWarp);
+      control().stage_empty[stage].init((kReleasingLanes + T::kCluster - 1) * T::kConsumerThreads / kWarp);
     }
     for (int slot = 0; slot < T::kSlots; ++slot) {
       control().slot_full[slot].init(kWarp);
@@ -83,27 +83,31 @@ class Pipeline {
 
   __device__ void wait_empty() const { control().stage_empty[stage_.index].wait(stage_.phase ^ 1); }
   __device__ void wait_full() const { full().wait(stage_.phase); }
+  __device__ bool is_full() const { return full().test_wait(stage_.phase); }
   __device__ void advance() { stage_.advance(layout_.stages); }
 
   // Called by each consumer warp once its MMAs and its own reads of the stage are complete.
   __device__ void release() const {
-    if constexpr (!T::kRowScaled) __syncwarp();
-    const uint32_t lane = threadIdx.x % kWarp;
-    if constexpr (T::kCluster > 1) {
-      control().stage_empty[stage_.index].arrive(lane, lane < T::kCluster);
-    } else if (lane == 0) {
-      control().stage_empty[stage_.index].arrive();
-    }
+    static_assert(T::kCluster <= 2, "a block signals one partner");
+    const Barrier& empty = control().stage_empty[stage_.index];
+    const int lane = threadIdx.x % kWarp;
+    if (lane < kReleasingLanes) empty.arrive();
+    if constexpr (T::kCluster > 1) empty.arrive(blockIdx.x % 2 ^ 1, lane == 0);
   }
 
  private:
+  // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself.
+  static constexpr int kReleasingLanes = T::kRowScaled ? 1 : kWarp;
+
   uint8_t* shared_;
   const SharedLayout& layout_;
   RingCursor stage_;
 };
 
 // Orders each 16 tokens' scales so that the four which one thread needs are adjacent.
+template <class T>
 __device__ __forceinline__ int token_scale_position(int token) {
+  if constexpr (T::kTokensOnRows) return token;
   return (token & ~15) | (token & 6) << 1 | (token & 8) >> 2 | (token & 1);
 }
 

@@ -19,7 +19,8 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const void* data, int element_bytes, std::initializer_list<MapDimension> dimensions) {
+CUtensorMap make_tensor_map(const void* data, int element_bytes,
+                            std::initializer_list<MapDimension> dimensions) {
   static const auto encode = find_encoder();
   cuuint64_t sizes[3], strides[3];
   cuuint32_t box[3], steps[3] = {1, 1, 1};

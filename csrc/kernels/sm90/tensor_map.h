@@ -15,6 +15,7 @@ struct MapDimension {
 };
 
 // Dimensions go innermost first. Boxes that are 128 bytes wide are swizzled.
-CUtensorMap make_tensor_map(const void* data, int element_bytes, std::initializer_list<MapDimension> dimensions);
+CUtensorMap make_tensor_map(const void* data, int element_bytes,
+                            std::initializer_list<MapDimension> dimensions);
 
 }  // namespace g8::sm90

@@ -18,7 +18,8 @@ struct Params {
   GemmArgs args;
   Schedule schedule;
   SharedLayout shared;
-  bool staged;  // the output is 16-bit and aligned, so TMA can store it
+  bool overlap;  // the kernel may start while earlier ones are finishing
+  bool staged;   // the output is 16-bit and aligned, so TMA can store it
 };
 
 template <TileId kId, Scaling kHow>
@@ -27,11 +28,12 @@ struct Traits {
   static constexpr StageShape kStage = stage_shape(kTile, kHow);
   static constexpr Scaling kScaling = kHow;
   static constexpr bool kExpanded = expands_to_bf16(kTile, kHow);
+  static constexpr bool kTokensOnRows = has_tokens_on_rows(kTile, kHow);
   static constexpr bool kRowScaled = kStage.scale_bytes() == 0;
 
   static constexpr int kFeatures = kTile.features;
   static constexpr int kTokens = kTile.tokens;
-  static constexpr int kTokenStep = kTile.token_step();
+  static constexpr int kTokenStep = token_step(kTile, kHow);
   static constexpr int kTokenBox = kTile.token_box();
   static constexpr int kCluster = kTile.cluster;
   static constexpr int kBlocksPerSm = kTile.blocks_per_sm;

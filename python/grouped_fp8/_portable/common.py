@@ -45,7 +45,9 @@ def describe(tensor: Tensor | None) -> tuple[list[int], str, int] | None:
     return None if tensor is None else (list(tensor.shape), dtype_name(tensor.dtype), tensor.get_device())
 
 
-def read_spans(function: str, name: str, values: Tensor, rows: int, masked: bool = False) -> list[tuple[int, int]] | None:
+def read_spans(
+    function: str, name: str, values: Tensor, rows: int, masked: bool = False
+) -> list[tuple[int, int]] | None:
     """Each group's rows. Bad values raise on the CPU; on a GPU they give None, and the result must be NaN."""
     try:
         return group_spans(function, name, values.tolist(), rows, masked)

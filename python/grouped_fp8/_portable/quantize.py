@@ -48,7 +48,11 @@ def _amax(x: Tensor, recipe: str, is_weight: bool) -> Tensor:
 
 
 def _float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor | None = None) -> Tensor:
-    capped = amax if limit is None else amax.fmin(torch.tensor(limit, dtype=torch.float64, device="cpu").float().to(amax.device))
+    capped = (
+        amax
+        if limit is None
+        else amax.fmin(torch.tensor(limit, dtype=torch.float64, device="cpu").float().to(amax.device))
+    )
     capped = capped if limit_tensor is None else capped.fmin(limit_tensor)
     # A tensor divisor, because on a GPU torch turns division by a number into a multiplication.
     scale = (capped / amax.new_full((), _E4M3_MAX)).clamp_min(2.0**-126)

@@ -1,0 +1,46 @@
+# Each target does its own set-up, in .venv and build/. PYTHON picks the interpreter that .venv is made from.
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export G8_BUILD_DIR := $(CURDIR)/build/cmake
+CXX_SOURCES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test bench lint format wheel install clean
+
+demo: install
+	python -m grouped_fp8 demo
+
+test: install
+	cmake -B $(G8_BUILD_DIR) -DG8_TESTS=ON
+	cmake --build $(G8_BUILD_DIR)
+	ctest --test-dir $(G8_BUILD_DIR) --output-on-failure
+	pytest -q
+
+bench: install
+	python -m bench
+
+lint: $(VENV)/.ready
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.ready
+	ruff format .
+	ruff check --fix .
+	clang-format -i $(CXX_SOURCES)
+
+wheel: $(VENV)/.ready
+	rm -rf dist build/lib.*
+	pip wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
+
+install: wheel
+	pip install --quiet --force-reinstall --no-deps dist/*.whl
+
+clean:
+	rm -rf build dist python/*.egg-info
+
+$(VENV)/.ready: requirements-dev.txt
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,195 @@
+// The kernels against float64, with no torch. Buffers are exactly as large as their contents, so that
+// compute-sanitizer sees any stray access.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "expect.h"
+#include "kernels/cuda_error.h"
+#include "runtime/device.h"
+#include "runtime/gemm.h"
+#include "runtime/quantize.h"
+
+using namespace g8;
+
+namespace {
+
+constexpr int kSkipped = 77;
+std::mt19937 random_bits(3);
+
+template <class Element>
+class Buffer {
+ public:
+  template <class Fill>
+  Buffer(size_t count, Fill fill) : host(count) {
+    std::generate(host.begin(), host.end(), fill);
+    check_cuda(cudaMalloc(&device, count * sizeof(Element)), "allocating");
+    check_cuda(cudaMemcpy(device, host.data(), count * sizeof(Element), cudaMemcpyHostToDevice), "uploading");
+  }
+  Buffer(size_t count) : Buffer(count, [] { return Element(123); }) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { cudaFree(device); }
+
+  void download() {
+    check_cuda(cudaMemcpy(host.data(), device, host.size() * sizeof(Element), cudaMemcpyDeviceToHost),
+               "running");
+  }
+
+  std::vector<Element> host;
+  void* device = nullptr;
+};
+
+double from_e4m3(uint8_t byte) {
+  const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+  return (byte & 128 ? -1 : 1) *
+         (exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9));
+}
+
+double from_bf16(uint16_t bits) {
+  const uint32_t wide = uint32_t{bits} << 16;
+  float value;
+  std::memcpy(&value, &wide, sizeof value);
+  return value;
+}
+
+// Random FP8 rows under random power-of-two scales, in the form that a scaling reads.
+struct Operand {
+  Operand(int groups, int rows, int k, Scaling scaling, bool is_weight)
+      : k(k),
+        rows(rows),
+        is_mx(scaling == Scaling::kMx),
+        block_k(is_mx                           ? kMxBlock
+                : scaling == Scaling::kBlock128 ? kBlockwiseBlock
+                                                : k),
+        block_rows(is_weight && scaling == Scaling::kBlock128 ? kBlockwiseBlock : 1),
+        across(ceil_div(k, block_k)),
+        down(ceil_div(rows, block_rows)),
+        data(size_t(groups) * rows * k, [] { return random_bits() % 0x50 | (random_bits() & 128); }),
+        bytes(size_t(groups) * down * across, [] { return 124 + random_bits() % 7; }),
+        floats(bytes.host.size(),
+               [byte = bytes.host.begin()]() mutable { return std::ldexp(1.0f, *byte++ - 127); }) {
+    for (size_t i = 0; i < data.host.size(); ++i) {
+      const size_t scale = (i / k / rows * down + i / k % rows / block_rows) * across + i % k / block_k;
+      values.push_back(from_e4m3(data.host[i]) * floats.host[scale]);
+    }
+  }
+
+  InputFactors scales(bool per_group) const {
+    return {is_mx ? bytes.device : floats.device, per_group ? down * across : 0, across, 1};
+  }
+
+  int k, rows;
+  bool is_mx;
+  int block_k, block_rows, across, down;
+  Buffer<uint8_t> data, bytes;
+  Buffer<float> floats;
+  std::vector<double> values;
+};
+
+void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool valid) {
+  const int groups = ends.size(), m = 450;
+  const Operand x(1, m, k, scaling, false), w(groups, n, k, scaling, true);
+  const Buffer<int> offs(groups, [end = ends.begin()]() mutable { return *end++; });
+  std::vector<double> expected(m * n);
+  for (int row = 0, group = 0; valid && row < ends.back(); ++row) {
+    while (row >= ends[group]) ++group;
+    for (int feature = 0; feature < n; ++feature) {
+      for (int i = 0; i < k; ++i)
+        expected[row * n + feature] += x.values[row * k + i] * w.values[(group * n + feature) * k + i];
+    }
+  }
+
+  for (int id = 0; id < kTileCount; ++id) {
+    test::describe(kTiles[id].name, "scaling", static_cast<int>(scaling), "n", n, "k", k, "valid", valid);
+    const Problem problem{m, n, k, groups, Grouping::kOffsets, scaling};
+    // Few SMs, so that each block goes round its rings several times.
+    const GroupedGemm gemm(problem, device_at(0).gpu, {static_cast<TileId>(id), n % 2 ? 0 : 2});
+    const Buffer<uint8_t> scratch(gemm.scratch_bytes());
+    Buffer<uint16_t> out(m * n);
+    gemm.run({problem,
+              {Grouping::kOffsets, groups, m, offs.device},
+              {x.data.device, k},
+              {w.data.device, k, n * k},
+              x.scales(false),
+              w.scales(true),
+              {},
+              Dtype::kOther,
+              {out.device, n},
+              Dtype::kBfloat16,
+              true},
+             scratch.device, nullptr);
+    out.download();
+    for (int row = 0; row < m; ++row) {
+      double error = 0, norm = 0;
+      for (int i = row * n; i < (row + 1) * n; ++i) {
+        error += std::pow(from_bf16(out.host[i]) - expected[i], 2);
+        norm += std::pow(expected[i], 2);
+        if (!valid) EXPECT(std::isnan(from_bf16(out.host[i])));
+      }
+      if (valid) EXPECT(std::sqrt(error) <= 4e-3 * std::sqrt(norm));
+    }
+  }
+}
+
+void test_quantizer(Recipe recipe, int rows, int columns) {
+  test::describe("recipe", static_cast<int>(recipe), rows, columns);
+  const bool is_mx = recipe == Recipe::kMxfp8;
+  const int block = is_mx ? kMxBlock : recipe == Recipe::kBlockwise ? kBlockwiseBlock : columns;
+  const int across = ceil_div(columns, block), stride = round_up(columns, kVectorBytes);
+  const int scale_stride = recipe == Recipe::kTensorwise ? 0 : across,
+            scale_count = std::max(1, rows * scale_stride);
+  const Buffer<float> x(rows * columns, [] { return std::normal_distribution<float>()(random_bits); });
+  Buffer<uint8_t> data((rows - 1) * stride + columns), bytes(scale_count);
+  Buffer<float> floats(scale_count);
+  run_quantizer({{x.device, columns},
+                 Dtype::kFloat32,
+                 rows,
+                 columns,
+                 Activation::kNone,
+                 {data.device, stride},
+                 {is_mx ? bytes.device : floats.device, 0, scale_stride, 1},
+                 INFINITY},
+                recipe, false, false, {Grouping::kUniform, 1, rows}, device_at(0).gpu, nullptr);
+  data.download(), bytes.download(), floats.download();
+
+  std::vector<double> largest(scale_count);
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      const int index = row * scale_stride + column / block;
+      const double scale = is_mx ? std::ldexp(1, bytes.host[index] - 127) : floats.host[index];
+      const double wanted = x.host[row * columns + column] / scale,
+                   held = from_e4m3(data.host[row * stride + column]);
+      EXPECT(std::abs(held - wanted) <= std::max(std::abs(wanted) / 16, 0x1p-10) * 1.001);
+      largest[index] = std::max(largest[index], std::abs(held));
+    }
+  }
+  for (double value : largest) EXPECT(value >= (is_mx ? 224 : 448));
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  int devices = 0;
+  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0 || !device_at(0).has_kernels) {
+    std::puts("skipped: needs a Hopper GPU");
+    return kSkipped;
+  }
+  const std::string part = count > 1 ? arguments[1] : "";
+  if (part != "quantize") {
+    for (Scaling scaling : kScalings) {
+      test_gemm(scaling, 264, 1152, {1, 1, 18, 148, 440}, true);
+      test_gemm(scaling, 67, 80, {0, 300, 450}, true);
+      test_gemm(scaling, 64, 128, {32, 16, 64}, false);
+      test_gemm(scaling, 64, 128, {-1, 16, 1 << 30}, false);
+    }
+  }
+  if (part != "gemm") {
+    for (Recipe recipe : {Recipe::kTensorwise, Recipe::kRowwise, Recipe::kBlockwise, Recipe::kMxfp8}) {
+      for (int columns : {5, 1025, 4096, 20'000}) test_quantizer(recipe, 7, columns);
+    }
+  }
+  return test::finish();
+}

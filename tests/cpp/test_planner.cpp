@@ -1,0 +1,73 @@
+#include <random>
+
+#include "core/planner.h"
+#include "expect.h"
+
+using namespace g8;
+
+namespace {
+
+const Gpu kH100 = named_gpu("H100");
+
+const TileConfig& tile_for(int m, int n, int k, int groups, Scaling scaling = Scaling::kRowPrecise) {
+  test::describe(m, n, k, groups);
+  return kTiles[make_plan({m, n, k, groups, Grouping::kOffsets, scaling}, kH100).tile];
+}
+
+void test_choices() {
+  for (Scaling scaling : kScalings) {
+    EXPECT(tile_for(8, 3072, 1024, 64, scaling).tokens <= 32);
+    EXPECT(tile_for(40'000, 3072, 4096, 10, scaling).tokens == 256);
+    // A tile that covers a typical largest group reads each weight once.
+    EXPECT(tile_for(24 * 36, 3072, 4096, 24, scaling).tokens >= 48);
+  }
+  // One token would leave most SMs idle under tall tiles.
+  EXPECT(tile_for(1, 1024, 8192, 64).features < kMmaRows);
+}
+
+void test_every_plan_fits_its_device() {
+  std::mt19937 random(2);
+  const auto up_to = [&](int bits) { return static_cast<int>(1 + random() % (1u << random() % (bits + 1))); };
+  for (int draw = 0; draw < 20'000; ++draw) {
+    const Gpu gpu{draw % 2 ? 132 : 78, kH100.shared_bytes_per_sm, kH100.memory_bytes_per_cycle};
+    const Problem problem{up_to(30), up_to(16),          up_to(16),
+                          up_to(12), Grouping::kOffsets, kScalings[random() % std::size(kScalings)]};
+    Overrides overrides;
+    if (draw % 3 == 0) overrides.tile = static_cast<TileId>(random() % kTileCount);
+    if (draw % 5 == 0) overrides.sm_limit = up_to(8) + overrides.tile.has_value();
+    test::describe(problem.m, problem.n, problem.k, problem.groups, overrides.sm_limit);
+    const Plan plan = make_plan(problem, gpu, overrides);
+    const TileConfig& tile = kTiles[plan.tile];
+    EXPECT(!overrides.tile || plan.tile == *overrides.tile);
+    EXPECT(plan.blocks >= 1 && plan.blocks % tile.cluster == 0);
+    EXPECT(plan.shared.stages >= 2 && plan.shared.stages <= kMaxStages);
+    EXPECT(ceil_div(plan.blocks, gpu.sm_count) * (plan.shared.bytes + 1024) <= gpu.shared_bytes_per_sm);
+    EXPECT(plan.schedule.token_limit <= tile.tokens &&
+           plan.schedule.token_limit % plan.schedule.token_step == 0);
+    if (overrides.sm_limit && overrides.sm_limit < gpu.sm_count)
+      EXPECT(plan.blocks <= overrides.sm_limit && !plan.overlap);
+  }
+}
+
+void test_overrides() {
+  for (int id = 0; id < kTileCount; ++id) {
+    set_overrides({tile_named(kTiles[id].name), 113});
+    EXPECT(current_overrides().tile == id && current_overrides().sm_limit == 113);
+    if (kTiles[id].cluster > 1) {
+      EXPECT_REFUSED("raise sm_limit", make_plan({9, 9, 9, 1}, kH100, {static_cast<TileId>(id), 1}));
+    }
+  }
+  set_overrides({});
+  EXPECT(!current_overrides().tile && current_overrides().sm_limit == 0);
+  EXPECT_REFUSED("got 'nothing'", tile_named("nothing"));
+  EXPECT_REFUSED("got 'V100'", named_gpu("V100"));
+}
+
+}  // namespace
+
+int main() {
+  test_choices();
+  test_every_plan_fits_its_device();
+  test_overrides();
+  return test::finish();
+}
