@@ -45,7 +45,7 @@ def label(row: Row) -> str:
     return f"{row['name']}, M = {row['M']}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -67,16 +67,16 @@ def tables(results: Results) -> str:
     if rows := results.get("gemm"):
         names = list(dict.fromkeys(name for row in rows for name in row["us"]))
         times = ([row["suite"], label(row), row["routing"], *(row["us"].get(n, "") for n in names)] for row in rows)
-        parts += ["Microseconds a call", _table(["suite", "shape", "routing", *names], times)]
+        parts += ["Microseconds a call", table(["suite", "shape", "routing", *names], times)]
         routings = list(dict.fromkeys(row["routing"] for row in rows))
         header = ["ours", "against", "suite", *(cell for routing in routings for cell in (routing, "worst shape"))]
-        parts += ["Speed-up, geometric mean", _table(header, _summary_rows(rows, routings))]
+        parts += ["Speed-up, geometric mean", table(header, _summary_rows(rows, routings))]
     if sizes := results.get("bandwidth"):
         kernels = next(iter(sizes.values()))
         rates = ([name, *(f"{s[name]:.2f} ({s[name] / s['copy']:.0%})" for s in sizes.values())] for name in kernels)
-        parts += ["TB/s, and the share of a copy's", _table(["kernel", *sizes], rates)]
+        parts += ["TB/s, and the share of a copy's", table(["kernel", *sizes], rates)]
     if host := results.get("host"):
-        parts += ["Host time", _table(["call", "microseconds"], host.items())]
+        parts += ["Host time", table(["call", "microseconds"], host.items())]
     return "\n\n".join(parts) + "\n"
 
 

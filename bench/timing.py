@@ -1,4 +1,4 @@
-"""Timing calls on the GPU, through CUDA graphs."""
+"""Timing calls on the GPU."""
 
 import statistics
 import time
@@ -9,7 +9,8 @@ import torch
 
 ROUNDS = 9
 PAUSE_SECONDS = 0.005
-_QUEUE_CYCLES = 200_000  # keeps the GPU waiting while the host queues a replay
+_QUEUE_CYCLES = 200_000
+_CYCLES_PER_SECOND = 3e9  # generous, because the host is slower after a pause
 
 
 @cache
@@ -17,33 +18,42 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-class Graph:
-    def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
-        self.count = len(calls)
-        self.graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
-            calls[0]()
-            self.graph.capture_begin()
-            try:
-                for call in calls:
-                    call()
-            finally:
-                self.graph.capture_end()
-        torch.cuda.synchronize()
-        self.graph.replay()
+class Queued:
+    """Work that the host queues while the GPU waits, so that only the GPU's time counts. It holds `count` calls."""
+
+    def __init__(self, run: Callable[[], object], count: int = 1) -> None:
+        self.run, self.count = run, count
+        start = time.perf_counter()
+        run()
+        self.queue_cycles = _QUEUE_CYCLES + round(min(time.perf_counter() - start, PAUSE_SECONDS) * _CYCLES_PER_SECOND)
 
     def microseconds(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_QUEUE_CYCLES)
+        torch.cuda._sleep(self.queue_cycles)
         start.record()
-        self.graph.replay()
+        self.run()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1e3 / self.count
 
 
-def race(graphs: Mapping[str, Graph]) -> dict[str, float]:
+class Graph(Queued):
+    def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            calls[0]()
+            graph.capture_begin()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
+        super().__init__(graph.replay, len(calls))
+
+
+def race(graphs: Mapping[str, Queued]) -> dict[str, float]:
     """Replays the contenders in turn and gives each one's median time for a call, in microseconds."""
     times: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(ROUNDS):

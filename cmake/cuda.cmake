@@ -33,12 +33,16 @@ endforeach()
 add_library(
   g8_kernels STATIC
   ${instances}
+  csrc/kernels/backward/bf16_products.cu
+  csrc/kernels/backward/spans.cu
+  csrc/kernels/backward/sums.cu
   csrc/kernels/layout/blocked.cu
   csrc/kernels/layout/padding.cu
   csrc/kernels/quantize/blocks.cu
   csrc/kernels/quantize/fold.cu
   csrc/kernels/quantize/rows.cu
   csrc/kernels/quantize/slabs.cu
+  csrc/kernels/quantize/transposed.cu
   csrc/kernels/sm90/expand_mx.cu
   csrc/kernels/sm90/tensor_map.cpp)
 g8_layer(g8_kernels kernels)
@@ -53,7 +57,8 @@ add_library(g8_runtime STATIC csrc/runtime/device.cpp csrc/runtime/gemm.cpp csrc
 g8_layer(g8_runtime runtime)
 target_link_libraries(g8_runtime PUBLIC g8_kernels)
 
-add_library(grouped_fp8_cuda MODULE csrc/bindings/gemm_ops.cpp csrc/bindings/layout_ops.cpp
+add_library(grouped_fp8_cuda MODULE csrc/bindings/backward_ops.cpp csrc/bindings/gemm_ops.cpp
+                                    csrc/bindings/layout_ops.cpp
                                     csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
 g8_layer(grouped_fp8_cuda bindings)
 target_link_libraries(grouped_fp8_cuda PRIVATE g8_runtime g8_torch)

@@ -17,6 +17,13 @@ struct Operands {
   }
 };
 
+void run_gemm(const GemmArgs& args, const Tensor& like, const CudaCall& call) {
+  const GroupedGemm gemm(args.problem, call.gpu(), current_overrides());
+  OptionalTensor scratch;
+  if (const int64_t bytes = gemm.scratch_bytes(args)) scratch = empty_dense(like, {bytes}, ScalarType::Byte);
+  gemm.run(args, scratch ? scratch->data_ptr() : nullptr, call.stream());
+}
+
 // A weight's scales or bias: [G, rows, blocks], less whichever of those it does not have.
 InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
   const auto strides = factors.strides();
@@ -27,7 +34,6 @@ InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
 void multiply(const Operands& operands, const Problem& problem, const Tensor& out, bool zero_unused_rows) {
   if (problem.m == 0) return;
   const CudaCall call(operands.a);
-  const GroupedGemm gemm(problem, call.gpu(), current_overrides());
   const bool has_groups = operands.b.dim() == 3;
   const int scale_columns = operands.a_scale.dim() == operands.a.dim();
   const Tensor a = with_aligned_rows(operands.a, false), b = with_aligned_rows(operands.b, true);
@@ -48,10 +54,7 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
   args.out = {out.data_ptr(), *joint_stride(out, 1)};
   args.out_dtype = dtype_of(out.scalar_type());
   args.zero_unused_rows = zero_unused_rows;
-
-  OptionalTensor scratch;
-  if (gemm.scratch_bytes() > 0) scratch = empty_dense(a, {gemm.scratch_bytes()}, ScalarType::Byte);
-  gemm.run(args, scratch ? scratch->data_ptr() : nullptr, call.stream());
+  run_gemm(args, a, call);
 }
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
@@ -85,11 +88,50 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
   }
 }
 
+// For each group, a's columns times the transpose of b's. Both come from _quantize_transposed.
+Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
+                      const Tensor& spans, const std::string& recipe, ScalarType out_dtype) {
+  if (!has_kernels(a)) {
+    return std::get<0>(
+        call_portable<Tensor>("_group_products", a, b, a_scale, b_scale, spans, recipe, out_dtype));
+  }
+  const char* function = "the weight gradient";
+  const int64_t groups = spans.size(0), rows = a.size(0), n = b.size(0), depth = a.size(1);
+  check_problem(function, groups * rows, n, depth, groups);
+  const CudaCall call(a);
+  const Tensor out = empty_dense(a, {groups, rows, n}, out_dtype);
+  GemmArgs args{};
+  args.problem = {int(groups * rows),
+                  int(n),
+                  int(ceil_div(depth, groups)),
+                  int(groups),
+                  Grouping::kUniform,
+                  scaling_for(function, recipe_named(function, recipe), false),
+                  true};
+  args.groups = {Grouping::kUniform, args.problem.groups, args.problem.m};
+  args.x = {a.data_ptr(), a.stride(0)};
+  args.w = {b.data_ptr(), b.stride(0)};
+  if (args.problem.scaling == Scaling::kRowPrecise) {
+    args.x_scale = {a_scale.data_ptr(), 0, 1};  // [G, rows], which the output's row indexes
+    args.w_scale = {b_scale.data_ptr(), n, 1};
+  } else {
+    args.x_scale = {a_scale.data_ptr(), 0, a_scale.stride(0), a_scale.stride(1)};
+    args.w_scale = {b_scale.data_ptr(), 0, b_scale.stride(0), b_scale.stride(1)};
+  }
+  args.out = {out.data_ptr(), n};
+  args.out_dtype = dtype_of(out_dtype);
+  args.spans = static_cast<const GroupSpan*>(spans.data_ptr());
+  args.padded_depth = depth;
+  run_gemm(args, a, call);
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+  library.impl("_group_products", TORCH_BOX(&group_products));
 }
 
 }  // namespace g8::bindings

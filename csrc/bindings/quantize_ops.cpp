@@ -9,21 +9,16 @@ namespace {
 
 using Quantized = std::tuple<Tensor, Tensor>;
 
-Tensor empty_scale(const Tensor& x, const Quantization& job, bool is_weight, bool fold) {
+Tensor empty_scale(const Tensor& data, const Quantization& job, bool is_weight, bool fold) {
   if (job.recipe == Recipe::kTensorwise) {
-    return empty_dense(x, is_weight ? leading_sizes(x, 2) : Sizes{}, ScalarType::Float);
+    return empty_dense(data, is_weight ? leading_sizes(data, 2) : Sizes{}, ScalarType::Float);
   }
-  if (job.recipe == Recipe::kRowwise || fold) return empty_dense(x, leading_sizes(x, 1), ScalarType::Float);
-  if (job.recipe == Recipe::kMxfp8) {
-    const int blocks = ceil_div(job.columns, kMxBlock);
-    return empty_rows(x, leading_sizes(x, 1, {blocks}), ScalarType::Float8_e8m0fnu, round_up(blocks, 4));
-  }
-  const int blocks = ceil_div(job.columns, kBlockwiseBlock);
-  if (is_weight) {
-    return empty_dense(x, leading_sizes(x, 2, {ceil_div(job.rows / job.groups, kBlockwiseBlock), blocks}),
+  if (job.recipe == Recipe::kBlockwise && is_weight) {
+    const int down = ceil_div(job.rows / job.groups, kBlockwiseBlock);
+    return empty_dense(data, leading_sizes(data, 2, {down, ceil_div(job.columns, kBlockwiseBlock)}),
                        ScalarType::Float);
   }
-  return empty_rows(x, leading_sizes(x, 1, {blocks}), ScalarType::Float, 1, std::max(job.rows, 1));
+  return empty_row_scales(data, fold ? Recipe::kRowwise : job.recipe);
 }
 
 Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization& job,
@@ -31,8 +26,7 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input);
   const Tensor data = empty_fp8(x, leading_sizes(x, 1, {job.columns}));
-  const Tensor scale = empty_scale(x, job, call.is_weight, call.fold);
-  const bool blocked = scale.dim() == x.dim();
+  const Tensor scale = empty_scale(data, job, call.is_weight, call.fold);
   QuantizeArgs args{};
   args.x = {x.data_ptr(), *joint_stride(x, 1)};
   args.dtype = call.x.dtype;
@@ -40,7 +34,7 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
   args.columns = job.columns;
   args.activation = job.activation;
   args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
-  args.scale = {scale.data_ptr(), 0, *joint_stride(scale, blocked), blocked ? scale.strides().back() : 0};
+  args.scale = view_row_scales(scale, scale.dim() == x.dim());
   args.amax_limit = call.amax_limit.value_or(std::numeric_limits<double>::infinity());
   args.amax_limit_tensor =
       amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;

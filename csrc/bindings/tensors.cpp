@@ -86,6 +86,19 @@ Tensor empty_fp8(const Tensor& like, const Sizes& sizes) {
   return empty_rows(like, sizes, ScalarType::Float8_e4m3fn, round_up(sizes.back(), kVectorBytes));
 }
 
+Tensor empty_row_scales(const Tensor& data, Recipe recipe) {
+  if (recipe == Recipe::kRowwise) return empty_dense(data, leading_sizes(data, 1), ScalarType::Float);
+  const bool is_mx = recipe == Recipe::kMxfp8;
+  const int64_t columns = data.sizes().back(), blocks = ceil_div(columns, is_mx ? kMxBlock : kBlockwiseBlock);
+  const Sizes sizes = leading_sizes(data, 1, {blocks});
+  return is_mx ? empty_rows(data, sizes, ScalarType::Float8_e8m0fnu, round_up(blocks, 4))
+               : empty_rows(data, sizes, ScalarType::Float, 1, std::max<int64_t>(data.numel() / columns, 1));
+}
+
+OutputFactors view_row_scales(const Tensor& scale, bool in_blocks) {
+  return {scale.data_ptr(), 0, *joint_stride(scale, in_blocks), in_blocks ? scale.strides().back() : 0};
+}
+
 std::optional<int64_t> joint_stride(const Tensor& tensor, int dropped) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();
   int64_t stride = 0, rows = 1;

@@ -36,6 +36,9 @@ Tensor empty_rows(const Tensor& like, const Sizes& sizes, ScalarType type, int64
 Tensor empty_dense(const Tensor& like, const Sizes& sizes, ScalarType type);
 // Rows padded to kVectorBytes.
 Tensor empty_fp8(const Tensor& like, const Sizes& sizes);
+// The scales of an activation's data, by any recipe but tensorwise.
+Tensor empty_row_scales(const Tensor& data, Recipe recipe);
+OutputFactors view_row_scales(const Tensor& scale, bool in_blocks);
 
 // The stride that steps through all but the last `dropped` dimensions as one, if there is one.
 std::optional<int64_t> joint_stride(const Tensor& tensor, int dropped);

@@ -23,7 +23,7 @@ struct ScalingCost {
 constexpr ScalingCost scaling_cost(Scaling scaling) {
   if (scaling == Scaling::kMx) return {{102, 19.0}, {1216, 11.6}, 0.98};
   if (scaling == Scaling::kBlock128) return {{32, 7.8}, {128, 6.0}, 0.965};
-  return {{37, 7.5}, {448, 5.4}, 0.97};
+  return {{50, 6.0}, {448, 5.4}, 0.97};
 }
 
 constexpr double kLaunchCycles = 5940;

@@ -25,14 +25,18 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const bool whole_gpu = sm_count == gpu.sm_count;
   const int blocks_per_sm = whole_gpu ? tile.blocks_per_sm : 1;
   const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
-  const SharedLayout shared = shared_layout(tile, problem.scaling, problem.groups,
-                                            gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
+  const SharedLayout shared =
+      shared_layout(tile, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
   if (resident_clusters == 0 || shared.stages < kMinStages) return std::nullopt;
 
   const int features = tile.features * tile.cluster;
   const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  const Schedule schedule{token_limit, token_step(tile, problem.scaling), slab_rows,
-                          features,    ceil_div(problem.n, features),     kBandFeatures / features};
+  const Schedule schedule{token_limit,
+                          token_step(tile, problem.scaling, problem.sums_groups),
+                          slab_rows,
+                          features,
+                          ceil_div(problem.n, features),
+                          kBandFeatures / features};
   const int64_t groups_with_rows = std::min(problem.groups, problem.m);
   const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / token_limit;
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
@@ -43,7 +47,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 // SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
 int next_limit(const Problem& problem, const Routing& routing, const TileConfig& tile, int limit) {
   if (limit <= kMmaRows) return 0;
-  if (routing.spread == 0 && limit > tile.tokens * 3 / 4) return limit - token_step(tile, problem.scaling);
+  if (routing.spread == 0 && limit > tile.tokens * 3 / 4)
+    return limit - token_step(tile, problem.scaling, problem.sums_groups);
   return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
 }
 
@@ -80,10 +85,13 @@ TileId tile_named(std::string_view name) {
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides) {
   const int sm_count = overrides.sm_limit ? std::min(overrides.sm_limit, gpu.sm_count) : gpu.sm_count;
   const Routing routing = expected_routing(problem);
+  const auto can_run = [&](int id) {
+    return !problem.sums_groups || can_sum_groups(kTiles[id], problem.scaling);
+  };
   std::optional<Plan> best;
   double best_cycles = std::numeric_limits<double>::infinity();
   for (int id = 0; id < kTileCount; ++id) {
-    if (overrides.tile && id != *overrides.tile) continue;
+    if (!can_run(id) || (overrides.tile && can_run(*overrides.tile) && id != *overrides.tile)) continue;
     const TileConfig& tile = kTiles[id];
     for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, routing, tile, limit)) {
       const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, static_cast<TileId>(id), limit);

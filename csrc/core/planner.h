@@ -40,7 +40,8 @@ struct Plan {
   bool overlap;  // may start while the kernel before it is finishing
 };
 
-// Throws ArgumentError if a forced tile cannot run within the SM limit.
+// A forced narrow tile does not bind a weight gradient. Throws ArgumentError if a forced tile cannot run
+// within the SM limit.
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides = {});
 
 }  // namespace g8

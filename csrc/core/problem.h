@@ -57,6 +57,9 @@ struct Problem {
   int groups;
   Grouping grouping;
   Scaling scaling;
+  // A weight gradient: the groups divide the summed dimension. Each has a uniform slab of the output, and k
+  // is their mean length.
+  bool sums_groups = false;
 };
 
 }  // namespace g8

@@ -37,12 +37,22 @@ struct GroupTable {
 
 constexpr int table_bytes(int groups) { return 2 * sizeof(int) * groups; }
 
+// Where a group lies in a tensor, and in the transposed copy that a weight gradient reads.
+struct alignas(16) GroupSpan {
+  int first_row;
+  int rows;          // -1 in every group if the offsets or sizes are not valid
+  int first_column;  // of the copy
+  int first_square;  // of the runs of 128 rows, which restart at each group
+};
+
 struct Tile {
   int group;
   int row;           // first row of x and of the output
   int rows;          // all within the group
   int feature;       // first weight row of the cluster
   bool whole_group;  // no other tile reads these weights
+  int first_k = 0;   // these two are set for weight gradients only
+  int depth = 0;
 };
 
 // A table's units are token tiles here. Work runs group by group; within a group, a band of weights

@@ -46,13 +46,18 @@ inline constexpr int kExpandedDepth = kSliceBytes / 2;
 
 // Tokens usually run along the MMA's flexible side, where a thread meets a quarter of their scales. Reading
 // those for every 128 of K slows a wide tile by a third, so there they take the 64-row side instead.
-constexpr bool has_tokens_on_rows(const TileConfig& tile, Scaling scaling) {
-  return scaling == Scaling::kBlock128 && tile.warpgroups() > 1;
+constexpr bool has_tokens_on_rows(const TileConfig& tile, Scaling scaling, bool sums_groups) {
+  return scaling == Scaling::kBlock128 && !sums_groups && tile.warpgroups() > 1;
+}
+
+// A weight gradient's tiles are never narrow, and its sums are never left to the tensor cores.
+constexpr bool can_sum_groups(const TileConfig& tile, Scaling scaling) {
+  return tile.warpgroups() > 1 && scaling != Scaling::kRowFast;
 }
 
 // A tile's width is a multiple of this.
-constexpr int token_step(const TileConfig& tile, Scaling scaling) {
-  return has_tokens_on_rows(tile, scaling) ? kMmaRows : smaller(tile.token_box(), 16);
+constexpr int token_step(const TileConfig& tile, Scaling scaling, bool sums_groups) {
+  return sums_groups || has_tokens_on_rows(tile, scaling, false) ? kMmaRows : smaller(tile.token_box(), 16);
 }
 
 // One pipeline stage is `slices` runs of K, each with its own weights, tokens and scales.
@@ -69,7 +74,7 @@ struct StageShape {
   constexpr int scale_bytes() const { return slices * (token_scale_words + feature_scale_words) * 4; }
 };
 
-constexpr StageShape stage_shape(const TileConfig& tile, Scaling scaling) {
+constexpr StageShape stage_shape(const TileConfig& tile, Scaling scaling, bool sums_groups) {
   const int token_bytes = tile.tokens * kSliceBytes;
   if (expands_to_bf16(tile, scaling)) {
     return {1, kExpandedDepth, tile.features * kExpandedDepth, token_bytes, 0, tile.features};
@@ -77,8 +82,8 @@ constexpr StageShape stage_shape(const TileConfig& tile, Scaling scaling) {
   StageShape shape{tile.depth / kSliceBytes, kSliceBytes, tile.features * kSliceBytes, token_bytes, 0, 0};
   if (scaling == Scaling::kBlock128 || scaling == Scaling::kMx) {
     shape.token_scale_words = round_up(tile.tokens, 16);
-    // Blockwise has one weight scale a slice, padded so that the next slice stays 16-byte aligned.
-    shape.feature_scale_words = scaling == Scaling::kMx ? tile.features : 4;
+    // Blockwise weights have one scale a slice, padded so that the next slice stays 16-byte aligned.
+    shape.feature_scale_words = scaling == Scaling::kMx || sums_groups ? tile.features : 4;
   }
   return shape;
 }
@@ -102,17 +107,17 @@ struct SharedLayout {
 };
 
 // Fits as many stages as `budget` bytes leave beside the group table.
-constexpr SharedLayout shared_layout(const TileConfig& tile, Scaling scaling, int groups, int budget) {
-  const StageShape stage = stage_shape(tile, scaling);
+constexpr SharedLayout shared_layout(const TileConfig& tile, const Problem& problem, int budget) {
+  const StageShape stage = stage_shape(tile, problem.scaling, problem.sums_groups);
   const int staging_bytes = tile.staged_tokens * tile.features * 2;
-  const int spare = budget - staging_bytes - control_bytes(tile) - table_bytes(groups);
+  const int spare = budget - staging_bytes - control_bytes(tile) - table_bytes(problem.groups);
   SharedLayout layout{};
   layout.stages = smaller(kMaxStages, spare / (stage.operand_bytes() + stage.scale_bytes()));
   layout.staging = layout.stages * stage.operand_bytes();
   layout.scales = layout.staging + staging_bytes;
   layout.control = layout.scales + layout.stages * stage.scale_bytes();
   layout.table = layout.control + control_bytes(tile);
-  layout.bytes = layout.table + table_bytes(groups);
+  layout.bytes = layout.table + table_bytes(problem.groups);
   return layout;
 }
 

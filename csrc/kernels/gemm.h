@@ -20,6 +20,10 @@ struct GemmArgs {
   OutputView out;  // [M, N]
   Dtype out_dtype;
   bool zero_unused_rows;
+  // For a weight gradient, x is [M / G, padded_depth] and w is [N, padded_depth], and spans divide their
+  // columns.
+  const GroupSpan* spans = nullptr;
+  int padded_depth = 0;
 };
 
 using GemmLauncher = void (*)(const GemmArgs&, const Plan&, cudaStream_t);

@@ -16,6 +16,7 @@ struct LaunchShape {
   int shared_bytes = 0;
   int cluster = 1;
   bool overlap = true;
+  int groups = 1;  // the grid's second dimension
 };
 
 // Every kernel calls this before it touches global memory: it may have started while the kernel that
@@ -36,7 +37,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t st
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(shape.blocks);
+  config.gridDim = dim3(shape.blocks, shape.groups);
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/schedule.h"
 #include "kernels/views.h"
 
 namespace g8 {
@@ -33,6 +34,41 @@ void quantize_squares(const QuantizeArgs& args, int slabs, cudaStream_t stream);
 // One scale for each of `slabs` equal runs of rows, found from the rows that belong to a group.
 void quantize_slabs(const QuantizeArgs& args, int slabs, const GroupsView& groups, int sm_count,
                     cudaStream_t stream);
+
+// What shares a scale, in each orientation.
+enum class ScaleReach {
+  kTensor,  // all rows; transposed, each group
+  kLine,    // each row; transposed, each column of each group
+  kFolded,  // the same, by way of MX
+  kBlock,   // 128 along the line
+  kSquare,  // 128 by 128
+  kMx,      // 32 along the line
+};
+
+struct TransposeArgs {
+  InputView x;
+  Dtype dtype;  // e4m3 is dequantized by held_scale, one for each held_rows x held_columns of a group
+  InputFactors held_scale;
+  Dtype held_scale_dtype;
+  int held_rows;
+  int held_columns;
+  int columns;
+  const GroupSpan* spans;
+  int groups;
+  int squares;  // at least as many runs of 128 rows as the groups have
+  int alignment;
+  ScaleReach reach;
+  bool floor;
+  OutputView data;  // null for the transposed copy alone
+  OutputFactors scale;
+  OutputView transposed;
+  OutputFactors transposed_scale;  // [G, columns], or [columns, blocks] where scales are in blocks
+  uint32_t* row_amax;              // zeroed scratch, [rows] and [G, columns], for reaches past one square
+  uint32_t* column_amax;
+};
+
+// Quantizes the groups' rows, and also their transposes, each zero-padded to `alignment` columns.
+void quantize_transposed(const TransposeArgs& args, cudaStream_t stream);
 
 struct FoldArgs {
   InputView data;  // 16-byte aligned rows, as are the folded ones

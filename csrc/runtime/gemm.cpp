@@ -19,23 +19,31 @@ constexpr GemmLauncher (*kRegistry[])(Scaling) = {
 #undef G8_TILE
 };
 
-int64_t expanded_columns(const Problem& problem) { return round_up(problem.k, kExpandedDepth); }
+// The x operand alone, as a problem of one group if it is a weight gradient's.
+Problem x_operand(const Problem& problem, int padded_depth) {
+  if (!problem.sums_groups) return problem;
+  return {problem.m / problem.groups, problem.n, padded_depth, 1, Grouping::kUniform, problem.scaling};
+}
 
 }  // namespace
 
 GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides)
     : problem_(problem), sm_count_(gpu.sm_count), plan_(make_plan(problem, gpu, overrides)) {}
 
-int64_t GroupedGemm::scratch_bytes() const {
-  return expands_to_bf16(kTiles[plan_.tile], problem_.scaling) ? problem_.m * expanded_columns(problem_) * 2
-                                                               : 0;
+int64_t GroupedGemm::scratch_bytes(const GemmArgs& args) const {
+  const Problem x = x_operand(problem_, args.padded_depth);
+  return expands_to_bf16(kTiles[plan_.tile], x.scaling) ? int64_t{2} * x.m * round_up(x.k, kExpandedDepth)
+                                                        : 0;
 }
 
 void GroupedGemm::run(GemmArgs args, void* scratch, cudaStream_t stream) const {
   if (problem_.m == 0) return;
-  if (scratch_bytes() > 0) {
-    expand_mx(args, {scratch, expanded_columns(problem_)}, sm_count_, stream);
-    args.x = {scratch, expanded_columns(problem_)};
+  if (scratch_bytes(args) > 0) {
+    GemmArgs x = args;
+    x.problem = x_operand(problem_, args.padded_depth);
+    const int64_t columns = round_up(x.problem.k, kExpandedDepth);
+    expand_mx(x, {scratch, columns}, sm_count_, stream);
+    args.x = {scratch, columns};
   }
   kRegistry[plan_.tile](problem_.scaling)(args, plan_, stream);
 }

@@ -1,7 +1,9 @@
 """FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
 
+from . import compat
 from ._layout import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._linear import grouped_linear
+from ._module import GroupedLinear
 from ._native import backend
 from ._planning import Plan, configs, override, plan
 from ._quantize import quantize, quantize_weight
@@ -11,10 +13,12 @@ from ._tensor import QuantizedTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "GroupedLinear",
     "Plan",
     "QuantizedTensor",
     "Recipe",
     "backend",
+    "compat",
     "configs",
     "from_blocked",
     "grouped_linear",

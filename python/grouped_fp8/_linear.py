@@ -5,11 +5,12 @@ from torch import Tensor
 
 from . import _ops
 from ._arguments import GroupList, as_group_tensor, check_device, check_float, check_tensor
+from ._autograd import differentiable_linear
+from ._operands import Operand, fp8_activation, fp8_weight
 from ._quantize import check_weight_shape
 from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
 from ._tensor import QuantizedTensor, wrap
 
-Operand = Tensor | QuantizedTensor
 _NAME = "grouped_linear"
 
 
@@ -109,27 +110,6 @@ def _needs_grad(*values: Operand | None) -> bool:
     return False
 
 
-def _as_held(operand: QuantizedTensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    if recipe.fold and operand.recipe.name == "mxfp8":
-        return _ops.fold(operand.data, operand.scale)
-    return operand.data, operand.scale
-
-
-def _fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
-    if isinstance(x, QuantizedTensor):
-        return _as_held(x, recipe)
-    if recipe.name == "tensorwise":
-        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
-    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
-
-
-def _fp8_weight(weight: Operand, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    if not isinstance(weight, QuantizedTensor):
-        return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
-    data, scale = _as_held(weight, recipe)
-    return data, scale if scale.ndim else scale.expand(data.shape[:-2])
-
-
 def _as_rows(x: Operand) -> Operand:
     if not isinstance(x, QuantizedTensor):
         return x.reshape(-1, x.shape[-1])
@@ -160,7 +140,8 @@ def grouped_linear(
 
     Plain operands are quantized by `recipe`, which defaults to the weight's, else `x`'s, else rowwise.
     Rows outside every group come out as zero or, with `out`, are left untouched. Bad offsets or sizes raise
-    on the host; in a GPU tensor they make the whole result NaN.
+    on the host; in a GPU tensor they make the whole result NaN. Differentiable in a plain `x`, a plain `weight`
+    and `bias`.
     """
     x_data, weight_data = _data_of("x", x), _data_of("weight", weight)
     device = x_data.device
@@ -177,8 +158,6 @@ def grouped_linear(
     needs_grad = _needs_grad(x, weight, bias, out)
     if needs_grad and out is not None:
         raise ValueError(f"{_NAME}: out= does not support autograd, but an argument requires grad; use torch.no_grad()")
-    if needs_grad:
-        raise NotImplementedError(f"{_NAME}: has no backward pass, but an argument requires grad; use torch.no_grad()")
 
     if weight_data.ndim == 2 and x_data.ndim != 2:
         shape = (*x_data.shape[:-1], weight_data.shape[0])
@@ -188,8 +167,10 @@ def grouped_linear(
             return result.view(shape)
         return out if rows_out is not None else out.copy_(result.view(shape))
 
-    a, a_scale = _fp8_activation(x, recipe, offs, sizes)
-    b, b_scale = _fp8_weight(weight, recipe)
+    if needs_grad:
+        return differentiable_linear(x, weight, offs, sizes, bias, recipe, out_dtype)
+    a, a_scale = fp8_activation(x, recipe, offs, sizes)
+    b, b_scale = fp8_weight(weight, recipe)
     arguments = (a, b, a_scale, b_scale, offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum)
     if out is None:
         return _ops.grouped_gemm(*arguments, out_dtype)

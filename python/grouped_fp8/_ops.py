@@ -18,7 +18,7 @@ from ._storage import empty_quantized
 _library = torch.library.Library("grouped_fp8", "DEF")
 
 
-def _define(
+def define(
     schema: str, portable: Callable[..., Any], differentiable: bool = False
 ) -> Callable[[Callable[..., Any]], None]:
     """Decorates an operator's fake kernel."""
@@ -41,7 +41,7 @@ _GEMM = (
 )
 
 
-@_define(f"grouped_gemm({_GEMM}, ScalarType? out_dtype=None) -> Tensor", gemm.grouped_gemm)
+@define(f"grouped_gemm({_GEMM}, ScalarType? out_dtype=None) -> Tensor", gemm.grouped_gemm)
 def _(
     a: Tensor,
     b: Tensor,
@@ -57,12 +57,12 @@ def _(
     return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=out_dtype or torch.bfloat16)
 
 
-@_define(f"grouped_gemm_out(Tensor(a!) out, {_GEMM}) -> ()", gemm.grouped_gemm_out)
+@define(f"grouped_gemm_out(Tensor(a!) out, {_GEMM}) -> ()", gemm.grouped_gemm_out)
 def _(*args: Any) -> None:
     return None
 
 
-@_define(
+@define(
     "quantize(Tensor x, str recipe, str? activation=None, str? rounding=None, bool fold=False, "
     "float? amax_limit=None, Tensor? amax_limit_tensor=None, Tensor? offs=None, Tensor? sizes=None) "
     "-> (Tensor, Tensor)",
@@ -74,7 +74,7 @@ def _(
     return empty_quantized(x, recipe, False, activation, fold)
 
 
-@_define(
+@define(
     "quantize_weight(Tensor w, str recipe, str? rounding=None, bool fold=False) -> (Tensor, Tensor)",
     quantize.quantize_weight,
 )
@@ -82,12 +82,12 @@ def _(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -
     return empty_quantized(w, recipe, True, fold=fold)
 
 
-@_define("fold(Tensor data, Tensor scale) -> (Tensor, Tensor)", quantize.fold)
+@define("fold(Tensor data, Tensor scale) -> (Tensor, Tensor)", quantize.fold)
 def _(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     return empty_quantized(data, "rowwise", False)
 
 
-@_define(
+@define(
     "_repad(Tensor source, Tensor offs, int alignment, SymInt rows, bool pad) -> (Tensor, Tensor)",
     layout.repad,
     differentiable=True,
@@ -96,7 +96,7 @@ def _(source: Tensor, offs: Tensor, alignment: int, rows: int, pad: bool) -> tup
     return source.new_empty(rows, source.shape[1]), offs.new_empty(offs.shape)
 
 
-@_define(
+@define(
     "_reblock(Tensor source, Tensor? offs, SymInt slabs, bool along_rows, bool to_blocked, SymInt rows, "
     "SymInt columns) -> Tensor",
     layout.reblock,

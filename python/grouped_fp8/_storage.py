@@ -63,3 +63,18 @@ def empty_quantized(
 ) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:-1], x.shape[-1] // 2 if activation in GATED else x.shape[-1])
     return empty_data(shape, x.device), empty_scale(shape, "rowwise" if fold else recipe, is_weight, x.device)
+
+
+def empty_transposed(
+    x: Tensor, groups: int, recipe: str, fold: bool, padded_rows: int, with_rows: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Data and scale along x's rows (none unless `with_rows`), then along its columns."""
+    stored = recipe if recipe in BLOCK and not fold else "rowwise"
+    shape, transposed = x.shape if with_rows else (0, x.shape[-1]), (x.shape[-1], padded_rows)
+    scale_of = transposed if stored in BLOCK else (groups, *transposed)
+    return (
+        empty_data(shape, x.device),
+        empty_scale(shape, stored, False, x.device),
+        empty_data(transposed, x.device),
+        empty_scale(scale_of, stored, False, x.device),
+    )

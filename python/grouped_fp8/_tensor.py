@@ -86,10 +86,7 @@ class QuantizedTensor:
         if isinstance(device, torch.dtype):
             raise TypeError(f"QuantizedTensor.to: takes a device, got {device}; use dequantize({device})")
         device = torch.empty(0, device=device).device
-        if device == self.device:
-            return self
-        scale = empty_scale(self.shape, self.recipe.name, not self.has_scale_of(False), device)
-        return wrap(empty_data(self.shape, device).copy_(self.data), scale.copy_(self.scale), self.recipe)
+        return self if device == self.device else relaid(self, device)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return dequantize(self.data, self.scale, self.recipe.name, dtype)
@@ -121,6 +118,12 @@ def wrap(data: Tensor, scale: Tensor, recipe: Recipe) -> QuantizedTensor:
     tensor = object.__new__(QuantizedTensor)
     tensor.data, tensor.scale, tensor.recipe = data, scale, recipe
     return tensor
+
+
+def relaid(tensor: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+    """A copy on `device`, in the quantizers' strides."""
+    scale = empty_scale(tensor.shape, tensor.recipe.name, not tensor.has_scale_of(False), device)
+    return wrap(empty_data(tensor.shape, device).copy_(tensor.data), scale.copy_(tensor.scale), tensor.recipe)
 
 
 # Saved files name the class, so that name must not follow the module.

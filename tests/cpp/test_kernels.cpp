@@ -107,20 +107,20 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
     const Problem problem{m, n, k, groups, Grouping::kOffsets, scaling};
     // Few SMs, so that each block goes round its rings several times.
     const GroupedGemm gemm(problem, device_at(0).gpu, {static_cast<TileId>(id), n % 2 ? 0 : 2});
-    const Buffer<uint8_t> scratch(gemm.scratch_bytes());
     Buffer<uint16_t> out(m * n);
-    gemm.run({problem,
-              {Grouping::kOffsets, groups, m, offs.device},
-              {x.data.device, k},
-              {w.data.device, k, n * k},
-              x.scales(false),
-              w.scales(true),
-              {},
-              Dtype::kOther,
-              {out.device, n},
-              Dtype::kBfloat16,
-              true},
-             scratch.device, nullptr);
+    const GemmArgs args{problem,
+                        {Grouping::kOffsets, groups, m, offs.device},
+                        {x.data.device, k},
+                        {w.data.device, k, n * k},
+                        x.scales(false),
+                        w.scales(true),
+                        {},
+                        Dtype::kOther,
+                        {out.device, n},
+                        Dtype::kBfloat16,
+                        true};
+    const Buffer<uint8_t> scratch(gemm.scratch_bytes(args));
+    gemm.run(args, scratch.device, nullptr);
     out.download();
     for (int row = 0; row < m; ++row) {
       double error = 0, norm = 0;

@@ -88,13 +88,6 @@ def test_wrapper(message):
         WRONG[message]()
 
 
-def test_autograd_is_refused_rather_than_dropped():
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        linear(x=X.clone().requires_grad_())
-    with torch.no_grad():
-        assert linear(weight=torch.nn.Parameter(W))[0, 0] == pytest.approx(K)
-
-
 OPERATOR_CHANGES = {
     "a must be float8_e4m3fn, got float8_e5m2": lambda call: {"a": call["a"].view(torch.float8_e5m2)},
     "same K": lambda call: {"b": call["b"][..., :128]},

@@ -1,5 +1,6 @@
 """The installed package, from a fresh process outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -66,3 +67,12 @@ def test_missing_kernels_on_hopper_are_an_error(tmp_path):
         if entry != LIBRARY:
             (tmp_path / "grouped_fp8" / entry.name).symlink_to(entry)
     assert "built without its kernels" in python("-c", PORTABLE_ON_GPU, cwd=tmp_path).stderr
+
+
+def test_training_example(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "train_moe.py"
+    result = python(str(example), "--steps", "12", "--batch", "256", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    losses = json.loads(result.stdout)
+    assert len(losses) == 8 and (tmp_path / "loss.png").stat().st_size > 0
+    for name in losses.keys() - {"BF16, seed 2", "BF16, seed 3"}:
+        assert losses[name] == pytest.approx(losses["BF16, seed 1"], rel=0.02)

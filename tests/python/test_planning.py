@@ -10,7 +10,7 @@ import grouped_fp8 as g8
 
 def test_tiles_grow_with_the_rows_in_a_group(recipe):
     plans = [g8.plan(rows, 2048, 5120, 16, recipe, gpu="H100") for rows in (1, 512, 65536)]
-    assert plans[0].tokens < plans[1].tokens < plans[2].tokens
+    assert plans[0].tokens <= 16 and plans[1].tokens >= 48 and plans[2].tokens == 256
     assert all(plan.name in g8.configs() and plan.source == "heuristic" for plan in plans)
 
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "kernels/elements.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/numeric.cuh"
 #include "kernels/quantize.h"
@@ -83,8 +84,8 @@ class Input {
     const int count = row_exists ? args.columns - column : 0;
     const Element* source = static_cast<const Element*>(args.x.data) + row * args.x.row_stride + column;
     present_ = count > 0;
-    load_part(parts_[0], source, count);
-    if constexpr (kGated) load_part(parts_[1], source + args.columns, count);
+    parts_[0].load(source, count);
+    if constexpr (kGated) parts_[1].load(source + args.columns, count);
   }
 
   __device__ __forceinline__ Vector activate(Activation activation) const {
@@ -107,56 +108,18 @@ class Input {
   }
 
  private:
-  static constexpr int kPerWord = 4 / sizeof(Element);
-  using Part = uint32_t[kVector / kPerWord];
-  using Bits = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+  using Part = Elements<Element, kVector>;
 
-  __device__ __forceinline__ static void load_part(Part& words, const Element* source, int count) {
-#pragma unroll
-    for (uint32_t& word : words) word = 0;
-    if (count >= kVector && is_aligned(source, 0)) {
-#pragma unroll
-      for (int i = 0; i < sizeof(Part) / kVectorBytes; ++i) {
-        const uint4 loaded = reinterpret_cast<const uint4*>(source)[i];
-        words[4 * i] = loaded.x, words[4 * i + 1] = loaded.y;
-        words[4 * i + 2] = loaded.z, words[4 * i + 3] = loaded.w;
-      }
-    } else if (count > 0) {
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        const uint32_t bits = i < count ? reinterpret_cast<const Bits*>(source)[i] : 0;
-        words[i / kPerWord] |= bits << i % kPerWord * 16;
-      }
-    }
-  }
-
-  __device__ __forceinline__ static Vector widen(const Part& words) {
+  __device__ __forceinline__ static Vector widen(const Part& part) {
     Vector result;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const uint32_t word = words[i / kPerWord];
-      if constexpr (std::is_same_v<Element, __half>) {
-        result.values[i] =
-            i % 2 ? __high2float(bit_cast<__half2>(word)) : __low2float(bit_cast<__half2>(word));
-      } else if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
-        result.values[i] = __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
-      } else {
-        result.values[i] = __uint_as_float(word);
-      }
-    }
+    for (int i = 0; i < kVector; ++i) result.values[i] = part[i];
     return result;
   }
 
   Part parts_[kGated ? 2 : 1];
   bool present_;
 };
-
-template <class Launch>
-void dispatch_element(Dtype dtype, Launch launch_for) {
-  if (dtype == Dtype::kFloat32) return launch_for(float{});
-  if (dtype == Dtype::kFloat16) return launch_for(__half{});
-  launch_for(__nv_bfloat16{});
-}
 
 // Calls `launch_for` with an Input of the type that `args` needs.
 template <class Launch>
@@ -187,11 +150,14 @@ __device__ __forceinline__ uint32_t max_over_block(uint32_t value) {
   return max_over_lanes(lane < blockDim.x / kWarp ? warp_maxima[lane] : 0, kWarp);
 }
 
-__device__ __forceinline__ float float_scale(uint32_t amax_bits, const QuantizeArgs& args) {
+__device__ __forceinline__ float float_scale(uint32_t amax_bits, float limit = INFINITY) {
   if (amax_bits >= kInfinityBits) return kQuietNan;
-  float amax = fminf(__uint_as_float(amax_bits), args.amax_limit);
-  if (args.amax_limit_tensor) amax = fminf(amax, *args.amax_limit_tensor);
-  return fmaxf(__fdiv_rn(amax, 448.0f), 0x1p-126f);
+  return fmaxf(__fdiv_rn(fminf(__uint_as_float(amax_bits), limit), 448.0f), 0x1p-126f);
+}
+
+__device__ __forceinline__ float float_scale(uint32_t amax_bits, const QuantizeArgs& args) {
+  return float_scale(amax_bits,
+                     fminf(args.amax_limit, args.amax_limit_tensor ? *args.amax_limit_tensor : INFINITY));
 }
 
 __device__ __forceinline__ int mx_scale_byte(uint32_t amax_bits, bool floor) {
@@ -205,7 +171,7 @@ __device__ __forceinline__ float mx_reciprocal(int scale_byte) {
 }
 
 // Moves FP8 data from its block's scale to its row's larger one.
-__device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row_byte) {
+__device__ __forceinline__ uint32_t fold_word(uint32_t data, int block_byte, int row_byte) {
   // Float16 is exact for every product that e4m3 can tell from zero.
   const float shift = __uint_as_float((127 + max(block_byte - row_byte, -24)) << 23);
   const __half2 factor = __float2half2_rn(row_byte == kE8m0Nan ? kQuietNan : shift);
@@ -213,7 +179,11 @@ __device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row
     const __half2 values = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bits), __NV_E4M3);
     return __nv_cvt_halfraw2_to_fp8x2(__hmul2(values, factor), __NV_SATFINITE, __NV_E4M3);
   };
-  const auto word = [&](uint32_t bits) { return pair(bits) | pair(bits >> 16) << 16; };
+  return pair(data) | pair(data >> 16) << 16;
+}
+
+__device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row_byte) {
+  const auto word = [&](uint32_t bits) { return fold_word(bits, block_byte, row_byte); };
   return {word(data.x), word(data.y), word(data.z), word(data.w)};
 }
 

@@ -17,14 +17,15 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   params.schedule = plan.schedule;
   params.shared = plan.shared;
   params.overlap = plan.overlap;
-  const int x_columns = T::kExpanded ? round_up(problem.k, kExpandedDepth) : problem.k;
-  params.x_map =
-      make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
-                      {{x_columns, 1, T::kSliceDepth}, {problem.m, args.x.row_stride, T::kTokenBox}});
+  const int depth = T::kSumsGroups ? args.padded_depth : problem.k;
+  const int x_rows = T::kSumsGroups ? problem.m / problem.groups : problem.m;
+  const int x_columns = T::kExpanded ? round_up(depth, kExpandedDepth) : depth;
+  params.x_map = make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
+                                 {{x_columns, 1, T::kSliceDepth}, {x_rows, args.x.row_stride, T::kTokenBox}});
   params.w_map = make_tensor_map(args.w.data, 1,
-                                 {{problem.k, 1, T::kSliceDepth},
+                                 {{depth, 1, T::kSliceDepth},
                                   {problem.n, args.w.row_stride, T::kFeatures},
-                                  {problem.groups, args.w.group_stride, 1}});
+                                  {T::kSumsGroups ? 1 : problem.groups, args.w.group_stride, 1}});
   params.staged = T::kStagedTokens > 0 && args.out_dtype != Dtype::kFloat32 &&
                   is_aligned(args.out.data, (args.out.row_stride | problem.n) * 2);
   if (params.staged) {
@@ -48,14 +49,22 @@ void allow_all_shared_memory() {
   done[device].store(true, std::memory_order_release);
 }
 
+template <class T>
+void launch_kernel(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
+  allow_all_shared_memory<T>();
+  launch(grouped_gemm<T>, {plan.blocks, T::kThreads, plan.shared.bytes, T::kCluster, plan.overlap}, stream,
+         make_params<T>(args, plan));
+}
+
 }  // namespace sm90
 
 template <TileId kTile, Scaling kScaling>
 void launch_sm90_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
-  using T = sm90::Traits<kTile, kScaling>;
-  sm90::allow_all_shared_memory<T>();
-  launch(sm90::grouped_gemm<T>, {plan.blocks, T::kThreads, plan.shared.bytes, T::kCluster, plan.overlap},
-         stream, sm90::make_params<T>(args, plan));
+  using namespace sm90;
+  if constexpr (can_sum_groups(kTiles[kTile], kScaling)) {
+    if (args.problem.sums_groups) return launch_kernel<Traits<kTile, kScaling, true>>(args, plan, stream);
+  }
+  launch_kernel<Traits<kTile, kScaling, false>>(args, plan, stream);
 }
 
 }  // namespace g8

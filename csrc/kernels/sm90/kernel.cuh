@@ -22,14 +22,14 @@ inline constexpr int kPrefetchDepth = 512;  // of K; more only competes with the
 // This block's share of the work, which is none if the groups are not valid.
 template <class T>
 struct BlockWork {
-  const Schedule& schedule;
+  const Params& params;
   GroupTable table;
   int count;
 
   __device__ BlockWork(const Params& params, const GroupTable& table)
-      : schedule(params.schedule),
+      : params(params),
         table(table),
-        count(uniform(table.total_rows() <= params.args.problem.m ? schedule.work_count(table) : 0)) {}
+        count(uniform(table.total_rows() <= params.args.problem.m ? params.schedule.work_count(table) : 0)) {}
 
   __device__ int first() const { return blockIdx.x / T::kCluster; }
   __device__ int rank() const { return blockIdx.x % T::kCluster; }
@@ -41,8 +41,12 @@ struct BlockWork {
   }
 
   __device__ __forceinline__ Tile locate(int work) const {
-    Tile tile = schedule.locate(table, work);
+    Tile tile = params.schedule.locate(table, work);
     tile.feature += rank() * T::kFeatures;
+    if constexpr (T::kSumsGroups) {
+      tile.first_k = params.args.spans[tile.group].first_column;
+      tile.depth = params.args.spans[tile.group].rows;
+    }
     return tile;
   }
 };
@@ -66,7 +70,7 @@ __device__ __forceinline__ void run_scale_loader(const Params& params, Pipeline<
     load_slot(params.args, control.slots[slot.index], tile, lane);
     control.slot_full[slot.index].arrive();
     slot.advance(T::kSlots);
-    if constexpr (!T::kRowScaled) load_stage_scales(params.args, pipeline, tile, lane);
+    if constexpr (!T::kRowScaled) load_stage_scales(params, pipeline, tile, lane);
   });
   if constexpr (!T::kRowScaled) wait_for_copies();
 }
@@ -77,18 +81,18 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<T> p
   fill_unused_rows<T>(params.args, work.table, params.schedule.slab_rows);
   Control<T>& control = pipeline.control();
   const Fragment fragment = Fragment::of_this_thread();
-  const int stages = ceil_div(params.args.problem.k, T::kDepth);
   RingCursor slot;
   work.for_each([&](int) {
     control.slot_full[slot.index].wait(slot.phase);
     const TileSlot<T>& current = control.slots[slot.index];
     float sums[T::kTokens / 2];
     const int rows = uniform(current.tile.rows);
+    const int depth = T::kSumsGroups ? uniform(current.tile.depth) : params.args.problem.k;
     if constexpr (T::kTokensOnRows) {
-      multiply_token_rows(pipeline, fragment, sums, rows, stages);
+      multiply_token_rows(pipeline, fragment, sums, rows, ceil_div(depth, T::kDepth));
       store_tile<T>(params, TokenRowsEpilogue<T>(params, current, fragment, sums), pipeline.staging());
     } else {
-      multiply_tile(pipeline, fragment, sums, rows, stages);
+      multiply_tile(pipeline, fragment, sums, rows, depth);
       store_tile<T>(params, Epilogue<T>(params, current, fragment, sums), pipeline.staging());
     }
     control.slot_empty[slot.index].arrive();
@@ -147,7 +151,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   }
   // A block's barriers must exist before its partner signals them. The scan syncs the block itself.
   sync_cluster<T>();
-  if (params.overlap) prefetch_first_weights(params, pipeline, loader);
+  if (!T::kSumsGroups && params.overlap) prefetch_first_weights(params, pipeline, loader);
   await_earlier_kernels();
   const GroupTable table = scan_token_tiles(params, pipeline);
 

@@ -9,6 +9,18 @@
 
 namespace g8::sm90 {
 
+// The run of K that a tile sums over.
+template <class T>
+__device__ __forceinline__ int2 k_range(const GemmArgs& args, const Tile& tile) {
+  return T::kSumsGroups ? int2{tile.first_k, tile.first_k + tile.depth} : int2{0, args.problem.k};
+}
+
+// A weight gradient's groups have their own rows of the output, but all read the same rows of x.
+template <class T>
+__device__ __forceinline__ int first_x_row(const Params& params, const Tile& tile) {
+  return tile.row - (T::kSumsGroups ? tile.group * params.schedule.slab_rows : 0);
+}
+
 // Called by one thread. A box may take in a neighbouring group's rows, whose results are never stored;
 // beyond a tensor's edge TMA fills in zeros.
 template <class T>
@@ -18,24 +30,25 @@ __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>&
   constexpr int kBoxBytes = T::kTokenBox * kSliceBytes;
   constexpr auto kTokenHint = static_cast<uint64_t>(Hint::EVICT_NORMAL);
   const auto weight_hint = static_cast<uint64_t>(tile.whole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-  const int boxes = ceil_div(tile.rows, T::kTokenBox);
+  const int boxes = ceil_div(tile.rows, T::kTokenBox), first_row = first_x_row<T>(params, tile);
+  const int2 range = k_range<T>(params.args, tile);
 
 #pragma unroll 1
-  for (int k = 0; k < params.args.problem.k; k += T::kDepth) {
+  for (int k = range.x; k < range.y; k += T::kDepth) {
     pipeline.wait_empty();
     pipeline.full().arrive_and_expect_tx(T::kSlices * (T::kWeightSliceBytes + boxes * kBoxBytes));
     auto* barrier = reinterpret_cast<uint64_t*>(&pipeline.full());
 #pragma unroll
     for (int slice = 0; slice < T::kSlices; ++slice) {
       cute::SM90_TMA_LOAD_3D::copy(&params.w_map, barrier, weight_hint, pipeline.weights(slice),
-                                   k + slice * T::kSliceDepth, tile.feature, tile.group);
+                                   k + slice * T::kSliceDepth, tile.feature, T::kSumsGroups ? 0 : tile.group);
     }
 #pragma unroll 1
     for (int box = rank; box < boxes; box += T::kCluster) {
 #pragma unroll
       for (int slice = 0; slice < T::kSlices; ++slice) {
         uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
-        const int column = k + slice * T::kSliceDepth, row = tile.row + box * T::kTokenBox;
+        const int column = k + slice * T::kSliceDepth, row = first_row + box * T::kTokenBox;
         if constexpr (T::kCluster > 1) {
           cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.x_map, barrier, (1 << T::kCluster) - 1, kTokenHint,
                                                  target, column, row);
@@ -72,13 +85,18 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
         if (lane + i * kWarp < sizeof(target) / sizeof(float)) target[lane + i * kWarp] = values[i];
       }
     };
-    fetch(token_scales, args.x_scale, tile.row, tile.rows);
-    fetch(feature_scales, args.w_scale, tile.feature, features);
+    const bool has_scales = !T::kSumsGroups || tile.depth > 0;  // an empty group's were never written
+    fetch(token_scales, args.x_scale, tile.row, has_scales ? tile.rows : 0);
+    fetch(feature_scales, args.w_scale, tile.feature, has_scales ? features : 0);
     keep(slot.token_scales, token_scales);
     keep(slot.feature_scales, feature_scales);
   }
 #pragma unroll 1
   for (int i = lane; i < T::kFeatures; i += kWarp) {
+    if constexpr (T::kSumsGroups) {
+      slot.bias[i] = tile.depth < 0 ? NAN : 0.0f;  // bad offsets make the gradient NaN
+      continue;
+    }
     const bool present = args.bias.data && i < features;
     slot.bias[i] =
         present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
@@ -120,7 +138,7 @@ class ScaleWords {
     const int64_t row_pitch = scales_.row_stride * kElementBytes;
     const uint8_t* source = base_ + first_row * row_pitch + word_offset;
     if (whole_words_) {
-#pragma unroll
+#pragma unroll 4
       for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass, source += kRowsPerPass * row_pitch) {
         const int row = first_row + pass * kRowsPerPass;
         if (row < rows) copy_word_async(target(word, row), source, bytes);
@@ -145,17 +163,19 @@ class ScaleWords {
 
 // Sends each stage's scales along with its operands.
 template <class T>
-__device__ __forceinline__ void load_stage_scales(const GemmArgs& args, Pipeline<T>& pipeline,
+__device__ __forceinline__ void load_stage_scales(const Params& params, Pipeline<T>& pipeline,
                                                   const Tile& tile, int lane) {
   constexpr bool kMx = T::kScaling == Scaling::kMx;
-  constexpr int kFeatureRows = kMx ? T::kFeatures : 1;
-  const int depth = args.problem.k;
+  constexpr int kFeatureRows = kMx || T::kSumsGroups ? T::kFeatures : 1;
+  const GemmArgs& args = params.args;
+  const int2 range = k_range<T>(args, tile);
+  const int depth = T::kSumsGroups ? args.padded_depth : args.problem.k;
   const int feature_rows = min(kFeatureRows, args.problem.n - tile.feature);
-  const ScaleWords<kMx> token_scales(args.x_scale, tile.group, tile.row, depth);
-  const ScaleWords<kMx> feature_scales(args.w_scale, tile.group,
-                                       kMx ? tile.feature : tile.feature / kBlockwiseBlock, depth);
+  const ScaleWords<kMx> token_scales(args.x_scale, tile.group, first_x_row<T>(params, tile), depth);
+  const ScaleWords<kMx> feature_scales(
+      args.w_scale, tile.group, kFeatureRows > 1 ? tile.feature : tile.feature / kBlockwiseBlock, depth);
 #pragma unroll 1
-  for (int k = 0; k < depth; k += T::kDepth) {
+  for (int k = range.x; k < range.y; k += T::kDepth) {
     pipeline.wait_empty();
     feature_scales.template copy<kFeatureRows, T::kSlices>(
         feature_rows, k / kSliceBytes, lane,

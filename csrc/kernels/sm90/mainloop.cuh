@@ -15,7 +15,11 @@ class Mainloop {
   __device__ Mainloop(Pipeline<T>& pipeline, const Fragment& fragment, float* sums)
       : pipeline_(pipeline), fragment_(fragment), sums_(sums) {}
 
-  __device__ __forceinline__ void run(int stages) {
+  __device__ __forceinline__ void run(int depth) {
+    // Only row-scaled groups may be padded to less than a stage, so that a neighbour's columns fill the rest.
+    constexpr bool kHasStub = T::kSumsGroups && T::kRowScaled;
+    const int steps = ceil_div(depth, kMmaBytes);
+    const int stages = kHasStub ? steps / kMmasPerSlice : ceil_div(depth, T::kDepth);
     clear<0, kWidth>();
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
@@ -30,6 +34,9 @@ class Mainloop {
         if constexpr (kRun < kWidth) promote<kRun>();
       }
       pipeline_.advance();
+    }
+    if constexpr (kHasStub) {
+      if (steps % kMmasPerSlice) promote_stub(steps % kMmasPerSlice);
     }
     // Defining the unused sums only now leaves their registers free during the loop.
     clear<kWidth, T::kTokens>();
@@ -59,7 +66,7 @@ class Mainloop {
                      accumulate);
   }
 
-  // The scale words of the thread's tokens in a run. Result element i takes words[token_of(i)].
+  // The scale words of the thread's tokens from kFirst. Result element i takes words[token_of(i)].
   template <int kFirst>
   __device__ __forceinline__ void load_token_scales(int slice, uint32_t (&words)[kSize / 2]) const {
     const uint32_t address =
@@ -99,6 +106,8 @@ class Mainloop {
   __device__ __forceinline__ void promote() {
     if constexpr (T::kScaling == Scaling::kMx) {
       promote_each_mma<kFirst>();
+    } else if constexpr (T::kScaling == Scaling::kBlock128 && T::kSumsGroups) {
+      promote_with_two_scales<kFirst>();
     } else {
       promote_each_slice<kFirst>();
     }
@@ -139,6 +148,48 @@ class Mainloop {
       }
     }
     pin<kSize>(sums);
+  }
+
+  // A weight gradient multiplies two activations, so each row of both has its own scale. There are no
+  // registers left to fetch the tokens' during the MMAs.
+  template <int kFirst>
+  __device__ __forceinline__ void promote_with_two_scales() {
+    const auto issue = [&] {
+#pragma unroll
+      for (int step = 0; step < kMmasPerSlice; ++step) mma<kFirst, kRun>(partial_, 0, step, step > 0);
+    };
+    const float rows[] = {__uint_as_float(feature_scale(0, 0)), __uint_as_float(feature_scale(0, 1))};
+    run_mmas<kSize>(partial_, issue);
+    uint32_t tokens[kSize / 2];
+    load_token_scales<kFirst>(0, tokens);
+    float* sums = sums_ + kFirst / 2;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      sums[i] = fmaf(partial_[i] * rows[i / 2 % 2], __uint_as_float(tokens[token_of(i)]), sums[i]);
+    }
+    pin<kSize>(sums);
+    if constexpr (kFirst + kRun == kWidth) pipeline_.release();
+  }
+
+  template <int kFirst>
+  __device__ __forceinline__ void promote_steps(int steps) {
+    run_mmas<kSize>(partial_, [&] { mma<kFirst, kRun>(partial_, 0, 0, false); });
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step)
+      run_mmas<kSize>(partial_, [&] { mma<kFirst, kRun>(partial_, 0, step, true); });
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sums_[kFirst / 2 + i] += partial_[i];
+    pin<kSize>(sums_ + kFirst / 2);
+  }
+
+  // A group's last stage, of which only the first `steps` MMAs are its own.
+  __device__ __forceinline__ void promote_stub(int steps) {
+    stage_ = Operand(pipeline_.weights(0));
+    pipeline_.wait_full();
+    promote_steps<0>(steps);
+    if constexpr (kRun < kWidth) promote_steps<kRun>(steps);
+    pipeline_.release();
+    pipeline_.advance();
   }
 
   // One FP8 MMA covers exactly one MX block, so each result takes its own pair of scales.
@@ -215,15 +266,15 @@ class Mainloop {
 // Runs the narrowest mainloop that covers `rows` tokens.
 template <class T, int kLow = T::kTokenStep, int kHigh = T::kTokens>
 __device__ __forceinline__ void multiply_tile(Pipeline<T>& pipeline, const Fragment& fragment, float* sums,
-                                              int rows, int stages) {
+                                              int rows, int depth) {
   if constexpr (kLow == kHigh) {
-    Mainloop<T, kLow>(pipeline, fragment, sums).run(stages);
+    Mainloop<T, kLow>(pipeline, fragment, sums).run(depth);
   } else {
     constexpr int kMiddle = (kLow + kHigh) / 2 / T::kTokenStep * T::kTokenStep;
     if (rows <= kMiddle) {
-      multiply_tile<T, kLow, kMiddle>(pipeline, fragment, sums, rows, stages);
+      multiply_tile<T, kLow, kMiddle>(pipeline, fragment, sums, rows, depth);
     } else {
-      multiply_tile<T, kMiddle + T::kTokenStep, kHigh>(pipeline, fragment, sums, rows, stages);
+      multiply_tile<T, kMiddle + T::kTokenStep, kHigh>(pipeline, fragment, sums, rows, depth);
     }
   }
 }

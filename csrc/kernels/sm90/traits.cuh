@@ -22,18 +22,19 @@ struct Params {
   bool staged;   // the output is 16-bit and aligned, so TMA can store it
 };
 
-template <TileId kId, Scaling kHow>
+template <TileId kId, Scaling kHow, bool kWeightGradient>
 struct Traits {
   static constexpr TileConfig kTile = kTiles[kId];
-  static constexpr StageShape kStage = stage_shape(kTile, kHow);
+  static constexpr StageShape kStage = stage_shape(kTile, kHow, kWeightGradient);
+  static constexpr bool kSumsGroups = kWeightGradient;
   static constexpr Scaling kScaling = kHow;
   static constexpr bool kExpanded = expands_to_bf16(kTile, kHow);
-  static constexpr bool kTokensOnRows = has_tokens_on_rows(kTile, kHow);
+  static constexpr bool kTokensOnRows = has_tokens_on_rows(kTile, kHow, kSumsGroups);
   static constexpr bool kRowScaled = kStage.scale_bytes() == 0;
 
   static constexpr int kFeatures = kTile.features;
   static constexpr int kTokens = kTile.tokens;
-  static constexpr int kTokenStep = token_step(kTile, kHow);
+  static constexpr int kTokenStep = token_step(kTile, kHow, kSumsGroups);
   static constexpr int kTokenBox = kTile.token_box();
   static constexpr int kCluster = kTile.cluster;
   static constexpr int kBlocksPerSm = kTile.blocks_per_sm;

@@ -1,0 +1,276 @@
+// Quantizing along both dimensions from one read. A block takes a 128x128 square of one group and a thread an
+// 8x8 patch of that, so the transposition happens in registers.
+//
+// Lines are a square's 128 rows and then its 128 columns; thread i looks after the scale of line i.
+#include "kernels/quantize/vectors.cuh"
+
+namespace g8 {
+namespace quantize {
+
+constexpr int kSquare = kBlockwiseBlock;
+constexpr int kPatch = 8;
+constexpr int kLines = 2 * kSquare;
+
+struct Square {
+  int group;
+  GroupSpan span;
+  int first_row;  // within the group; the square is idle if that is past its end
+  int first_column;
+  int patch_row;  // the thread's, within the square
+  int patch_column;
+
+  __device__ explicit Square(const TransposeArgs& args) {
+    const unsigned across = ceil_div(args.columns, kSquare);
+    const int index = blockIdx.x / across, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    group = 0;
+    for (int high = args.groups - 1; group < high;) {
+      const int middle = (group + high + 1) / 2;
+      args.spans[middle].first_square <= index ? group = middle : high = middle - 1;
+    }
+    span = args.spans[group];
+    first_row = (index - span.first_square) * kSquare;
+    first_column = blockIdx.x % across * kSquare;
+    // A warp is 8 patches down and 4 across, so that both orientations are stored in whole sectors.
+    patch_row = (warp / 4 * 8 + lane / 4) * kPatch;
+    patch_column = (warp % 4 * 4 + lane % 4) * kPatch;
+  }
+
+  __device__ int rows() const { return span.rows - first_row; }
+  __device__ int row(int offset) const { return span.first_row + first_row + offset; }
+};
+
+// A row of a patch that is held in FP8, as a frozen weight is.
+class HeldElements {
+ public:
+  __device__ __forceinline__ void load(const TransposeArgs& args, const Square& square, int row, int column,
+                                       int count) {
+    bytes_ = 0, scale_ = 0.0f;
+    if (count <= 0) return;
+    const uint8_t* source =
+        static_cast<const uint8_t*>(args.x.data) + square.row(row) * args.x.row_stride + column;
+    if (count >= kPatch) {
+      bytes_ = *reinterpret_cast<const uint64_t*>(source);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) bytes_ |= uint64_t{source[i]} << 8 * i;
+    }
+    const InputFactors& held = args.held_scale;
+    const int64_t index = square.group * held.group_stride +
+                          (square.first_row + row) / args.held_rows * held.row_stride +
+                          column / args.held_columns * held.k_stride;
+    scale_ = args.held_scale_dtype == Dtype::kE8m0
+                 ? e8m0_to_float(static_cast<const uint8_t*>(held.data)[index])
+                 : static_cast<const float*>(held.data)[index];
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const float2 pair = e4m3x2_to_float2(bytes_ >> i / 2 * 16);
+    return (i % 2 ? pair.y : pair.x) * scale_;
+  }
+
+  __device__ __forceinline__ void forget_floats() {}
+
+ private:
+  uint64_t bytes_;
+  float scale_;
+};
+
+// Anything outside the group or the tensor reads as zero.
+template <class Element>
+class Patch {
+  static constexpr bool kHeld = std::is_same_v<Element, uint8_t>;
+
+ public:
+  __device__ __forceinline__ Patch(const TransposeArgs& args, const Square& square) {
+    const int column = square.first_column + square.patch_column;
+#pragma unroll
+    for (int i = 0; i < kPatch; ++i) {
+      const int row = square.patch_row + i, count = row < square.rows() ? args.columns - column : 0;
+      if constexpr (kHeld) {
+        rows_[i].load(args, square, row, column, count);
+      } else {
+        rows_[i].load(static_cast<const Element*>(args.x.data) + square.row(row) * args.x.row_stride + column,
+                      count);
+      }
+    }
+  }
+
+  template <bool kColumn>
+  __device__ __forceinline__ float at(int line, int i) const {
+    return kColumn ? rows_[i][line] : rows_[line][i];
+  }
+
+  // Over the 32 elements of the line that four lanes hold.
+  template <bool kColumn>
+  __device__ __forceinline__ uint32_t amax_bits(int line) const {
+    float amax = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kPatch; ++i) amax = max_or_nan(amax, fabsf(at<kColumn>(line, i)));
+    uint32_t bits = __float_as_uint(amax);
+    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, kColumn ? 4 : 1));
+    return max(bits, __shfl_xor_sync(kAllLanes, bits, kColumn ? 8 : 2));
+  }
+
+  template <bool kColumn>
+  __device__ __forceinline__ uint2 to_e4m3(int line, float factor) const {
+    const auto word = [&](int i) {
+      return to_e4m3x4(at<kColumn>(line, i) * factor, at<kColumn>(line, i + 1) * factor,
+                       at<kColumn>(line, i + 2) * factor, at<kColumn>(line, i + 3) * factor);
+    };
+    return {word(0), word(4)};
+  }
+
+  __device__ __forceinline__ void forget_floats() {
+#pragma unroll
+    for (auto& row : rows_) row.forget_floats();
+  }
+
+ private:
+  std::conditional_t<kHeld, HeldElements, Elements<std::conditional_t<kHeld, float, Element>, kPatch>>
+      rows_[kPatch];
+};
+
+// The maximum of this thread's line within the square, or of the whole square.
+template <class Element>
+__device__ __forceinline__ uint32_t line_amax(Patch<Element>& patch, const Square& square, bool whole) {
+  __shared__ uint32_t parts[kSquare / kMxBlock][kLines];
+#pragma unroll
+  for (int i = 0; i < kPatch; ++i) {
+    const uint32_t of_row = patch.template amax_bits<false>(i), of_column = patch.template amax_bits<true>(i);
+    if (square.patch_column % kMxBlock == 0)
+      parts[square.patch_column / kMxBlock][square.patch_row + i] = of_row;
+    if (square.patch_row % kMxBlock == 0)
+      parts[square.patch_row / kMxBlock][kSquare + square.patch_column + i] = of_column;
+  }
+  patch.forget_floats();
+  __syncthreads();
+  uint32_t amax = 0;
+#pragma unroll
+  for (const auto& part : parts) amax = max(amax, part[threadIdx.x]);
+  return whole ? max_over_block(amax) : amax;
+}
+
+// This thread's line, in the terms of its own orientation.
+struct Line {
+  bool is_column;
+  bool exists;
+  int index;
+
+  __device__ Line(const TransposeArgs& args, const Square& square) : is_column(threadIdx.x >= kSquare) {
+    const int offset = threadIdx.x % kSquare;
+    index = is_column ? square.first_column + offset : square.row(offset);
+    exists = is_column ? index < args.columns : args.data.data && offset < square.rows();
+  }
+
+  __device__ uint32_t* amax(const TransposeArgs& args, const Square& square) const {
+    const int entry = args.reach == ScaleReach::kTensor ? 0 : index;
+    return is_column ? args.column_amax + int64_t{square.group} * args.columns + entry
+                     : args.row_amax + entry;
+  }
+};
+
+template <class Element>
+constexpr int kBlocksPerSm = sizeof(Element) == 2 ? 3 : 2;
+
+template <class Element>
+__global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
+    amax_squares_kernel(const __grid_constant__ TransposeArgs args) {
+  await_earlier_kernels();
+  const Square square(args);
+  if (square.rows() <= 0) return;
+  Patch<Element> patch(args, square);
+  const bool whole = args.reach == ScaleReach::kTensor;
+  const uint32_t amax = line_amax(patch, square, whole);
+  const Line line(args, square);
+  if (line.exists && (!whole || threadIdx.x % kSquare == 0)) atomicMax(line.amax(args, square), amax);
+}
+
+template <class Scale>
+__device__ __forceinline__ void store_scale(const OutputFactors& scales, int group, int line, int block,
+                                            Scale scale) {
+  static_cast<Scale*>(
+      scales.data)[group * scales.group_stride + line * scales.row_stride + block * scales.k_stride] = scale;
+}
+
+// Writes one orientation. `factors` holds each line's reciprocal scale or, when folding, its scale byte.
+template <bool kColumn, bool kMx, class Element>
+__device__ __forceinline__ void store_lines(const TransposeArgs& args, const Square& square,
+                                            const Patch<Element>& patch, const uint32_t* factors) {
+  const OutputView& data = kColumn ? args.transposed : args.data;
+  const int first_line = kColumn ? square.first_column + square.patch_column : square.row(square.patch_row);
+  const int lines = kColumn ? args.columns - first_line : square.rows() - square.patch_row;
+  const int in_group = square.first_row + square.patch_row;
+  const int position =
+      kColumn ? square.span.first_column + in_group : square.first_column + square.patch_column;
+  const int room = kColumn ? round_up(square.span.rows, args.alignment) - in_group : args.columns - position;
+#pragma unroll
+  for (int i = 0; i < kPatch; ++i) {
+    const uint32_t factor = factors[(kColumn ? kSquare + square.patch_column : square.patch_row) + i];
+    const bool wanted = i < lines && room > 0;
+    uint2 bytes;
+    if constexpr (kMx) {
+      const int byte = mx_scale_byte(patch.template amax_bits<kColumn>(i), args.floor);
+      bytes = patch.template to_e4m3<kColumn>(i, mx_reciprocal(byte));
+      if (args.reach == ScaleReach::kFolded) {
+        bytes = {fold_word(bytes.x, byte, factor), fold_word(bytes.y, byte, factor)};
+      } else if (wanted && position % kMxBlock == 0) {
+        store_scale<uint8_t>(kColumn ? args.transposed_scale : args.scale, 0, first_line + i,
+                             position / kMxBlock, byte);
+      }
+    } else {
+      bytes = patch.template to_e4m3<kColumn>(i, __uint_as_float(factor));
+    }
+    uint8_t* target = static_cast<uint8_t*>(data.data) + (first_line + i) * data.row_stride + position;
+    if (wanted && (kColumn || room >= kPatch)) {
+      *reinterpret_cast<uint2*>(target) = bytes;
+    } else if (wanted) {
+#pragma unroll 1
+      for (int j = 0; j < room; ++j) target[j] = (j < 4 ? bytes.x : bytes.y) >> j % 4 * 8;
+    }
+  }
+}
+
+template <class Element, bool kMx>
+__global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
+    transposed_kernel(const __grid_constant__ TransposeArgs args) {
+  __shared__ uint32_t factors[kLines];
+  await_earlier_kernels();
+  const Square square(args);
+  if (square.rows() <= 0) return;
+  const Line line(args, square);
+  uint32_t amax = args.column_amax && line.exists ? *line.amax(args, square) : 0;
+  Patch<Element> patch(args, square);
+
+  if (args.reach != ScaleReach::kMx) {
+    const bool is_local = !kMx && !args.column_amax;
+    if (is_local) amax = line_amax(patch, square, args.reach == ScaleReach::kSquare);
+    const int byte = mx_scale_byte(amax, args.floor);
+    const float scale = kMx ? folded_scale(byte) : float_scale(amax);
+    factors[threadIdx.x] = kMx ? byte : __float_as_uint(__frcp_rn(scale));
+    const int position = line.is_column ? square.span.first_column + square.first_row : square.first_column;
+    if (line.exists && (is_local || (line.is_column ? square.first_row : square.first_column) == 0)) {
+      store_scale(line.is_column ? args.transposed_scale : args.scale, square.group, line.index,
+                  position / kSquare, scale);
+    }
+    __syncthreads();
+  }
+  if (args.data.data) store_lines<false, kMx>(args, square, patch, factors);
+  patch.forget_floats();
+  store_lines<true, kMx>(args, square, patch, factors);
+}
+
+}  // namespace quantize
+
+void quantize_transposed(const TransposeArgs& args, cudaStream_t stream) {
+  using namespace quantize;
+  const LaunchShape shape{int64_t{args.squares} * ceil_div(args.columns, kSquare), kLines};
+  const bool by_mx = args.reach == ScaleReach::kMx || args.reach == ScaleReach::kFolded;
+  const auto launch_for = [&](auto element) {
+    using Element = decltype(element);
+    if (args.column_amax) launch(amax_squares_kernel<Element>, shape, stream, args);
+    launch(by_mx ? transposed_kernel<Element, true> : transposed_kernel<Element, false>, shape, stream, args);
+  };
+  args.dtype == Dtype::kE4m3 ? launch_for(uint8_t{}) : dispatch_element(args.dtype, launch_for);
+}
+
+}  // namespace g8

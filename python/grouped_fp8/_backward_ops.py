@@ -1,0 +1,69 @@
+"""The private operators behind the backward pass."""
+
+import torch
+from torch import Tensor
+
+from ._ops import define
+from ._portable import backward
+from ._storage import empty_transposed
+
+
+@define("_group_spans(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_spans)
+def _(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
+    """A row for each group, laid out as GroupSpan in csrc/core/schedule.h."""
+    listed = offs if offs is not None else sizes
+    return x.new_empty(listed.shape[0] if listed is not None else x.shape[0], 4, dtype=torch.int32)
+
+
+@define(
+    "_quantize_transposed(Tensor x, Tensor spans, str recipe, str? rounding, bool fold, int alignment, "
+    "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? held_scale) -> (Tensor, Tensor, Tensor, Tensor)",
+    backward.quantize_transposed,
+)
+def _(
+    x: Tensor,
+    spans: Tensor,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+    alignment: int,
+    padded_rows: int,
+    is_weight: bool,
+    with_rows: bool,
+    held_scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Quantizes each group along its rows and along its columns. With `held_scale`, x is an FP8 weight."""
+    return empty_transposed(x, spans.shape[0], recipe, fold, padded_rows, with_rows)
+
+
+@define(
+    "_group_products(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor spans, str recipe, "
+    "ScalarType out_dtype) -> Tensor",
+    backward.group_products,
+)
+def _(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, spans: Tensor, recipe: str, out_dtype: torch.dtype
+) -> Tensor:
+    """a @ b^T over each group's columns of two transposed copies."""
+    return a.new_empty(spans.shape[0], a.shape[0], b.shape[0], dtype=out_dtype)
+
+
+@define(
+    "_group_products_bf16(Tensor a, Tensor b, Tensor spans, ScalarType out_dtype) -> Tensor",
+    backward.group_products_bf16,
+)
+def _(a: Tensor, b: Tensor, spans: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """a^T @ b over each group's rows of two bfloat16 tensors."""
+    return a.new_empty(spans.shape[0], a.shape[-1], b.shape[-1], dtype=out_dtype)
+
+
+@define("_group_sums(Tensor x, Tensor spans) -> Tensor", backward.group_sums)
+def _(x: Tensor, spans: Tensor) -> Tensor:
+    return x.new_empty(spans.shape[0], x.shape[-1], dtype=torch.float32)
+
+
+group_spans = torch.ops.grouped_fp8._group_spans.default
+quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
+group_products = torch.ops.grouped_fp8._group_products.default
+group_products_bf16 = torch.ops.grouped_fp8._group_products_bf16.default
+group_sums = torch.ops.grouped_fp8._group_sums.default

@@ -1,0 +1,80 @@
+"""Turning operands, plain or quantized, into the FP8 data and scales that the GEMMs read."""
+
+import math
+
+from torch import Tensor
+
+from . import _backward_ops, _ops
+from ._recipe import BLOCK, Recipe, kernel_recipe
+from ._storage import ceil_div, round_up
+from ._tensor import QuantizedTensor
+
+Operand = Tensor | QuantizedTensor
+Fp8 = tuple[Tensor, Tensor]
+
+_DEFAULT_ALIGNMENT = 128
+_STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
+
+
+def _as_held(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
+    if recipe.fold and operand.recipe.name == "mxfp8":
+        return _ops.fold(operand.data, operand.scale)
+    return operand.data, operand.scale
+
+
+def _per_group(data: Tensor, scale: Tensor) -> Fp8:
+    return data, scale if scale.ndim else scale.expand(data.shape[:-2])
+
+
+def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
+    if isinstance(x, QuantizedTensor):
+        return _as_held(x, recipe)
+    if recipe.name == "tensorwise":
+        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
+    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
+
+
+def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
+    if isinstance(weight, QuantizedTensor):
+        return _per_group(*_as_held(weight, recipe))
+    if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
+        return _quantize_transposed_weight(weight.mT, None, recipe)
+    return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
+
+
+def fp8_transposed_weight(weight: Operand, recipe: Recipe) -> Fp8:
+    """`[G, N, K]` quantized along N, as `[G, K, N]`."""
+    if isinstance(weight, QuantizedTensor):
+        return _quantize_transposed_weight(*_per_group(weight.data, weight.scale), recipe)
+    return fp8_weight(weight.mT, recipe)
+
+
+def _quantize_transposed_weight(weight: Tensor, held_scale: Tensor | None, recipe: Recipe) -> Fp8:
+    groups, rows, columns = weight.shape
+    padded = round_up(rows, _STAGE)
+    spans = _backward_ops.group_spans(weight, None, None, _STAGE)
+    _, _, data, scale = _backward_ops.quantize_transposed(
+        weight, spans, recipe.name, recipe.rounding, recipe.fold, _STAGE, groups * padded, True, False, held_scale
+    )
+    data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
+    if kernel_recipe(recipe) not in BLOCK:
+        return data, scale
+    block = BLOCK[recipe.name]
+    scale = scale.view(columns, groups, padded // block).transpose(0, 1)[..., : ceil_div(rows, block)]
+    return data, scale[:, ::block] if recipe.name == "blockwise" else scale
+
+
+def group_alignment(recipe: Recipe) -> int:
+    alignment = recipe.alignment or _DEFAULT_ALIGNMENT
+    return math.lcm(alignment, _STAGE) if kernel_recipe(recipe) in BLOCK else alignment
+
+
+def fp8_both_ways(x: Tensor, spans: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8, Fp8]:
+    """An activation quantized along its rows, if `with_rows`, and its transpose along each group's."""
+    alignment = group_alignment(recipe)
+    rows = x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
+    padded_rows = round_up(rows + spans.shape[0] * (alignment - 1), _STAGE)
+    data, scale, transposed, transposed_scale = _backward_ops.quantize_transposed(
+        x, spans, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows, None
+    )
+    return (data, scale), (transposed, transposed_scale)
