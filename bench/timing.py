@@ -9,7 +9,7 @@ import torch
 
 ROUNDS = 9
 PAUSE_SECONDS = 0.005
-_QUEUE_CYCLES = 200_000
+_QUEUE_CYCLES = 1_000_000
 _CYCLES_PER_SECOND = 3e9  # generous, because the host is slower after a pause
 
 

@@ -33,7 +33,6 @@ endforeach()
 add_library(
   g8_kernels STATIC
   ${instances}
-  csrc/kernels/backward/bf16_products.cu
   csrc/kernels/backward/spans.cu
   csrc/kernels/backward/sums.cu
   csrc/kernels/layout/blocked.cu
@@ -43,6 +42,7 @@ add_library(
   csrc/kernels/quantize/rows.cu
   csrc/kernels/quantize/slabs.cu
   csrc/kernels/quantize/transposed.cu
+  csrc/kernels/sm90/bf16_products.cu
   csrc/kernels/sm90/expand_mx.cu
   csrc/kernels/sm90/tensor_map.cpp)
 g8_layer(g8_kernels kernels)

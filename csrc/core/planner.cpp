@@ -47,8 +47,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 // SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
 int next_limit(const Problem& problem, const Routing& routing, const TileConfig& tile, int limit) {
   if (limit <= kMmaRows) return 0;
-  if (routing.spread == 0 && limit > tile.tokens * 3 / 4)
-    return limit - token_step(tile, problem.scaling, problem.sums_groups);
+  const int step = token_step(tile, problem.scaling, problem.sums_groups);
+  if (routing.spread == 0 && step < kMmaRows && limit > tile.tokens * 3 / 4) return limit - step;
   return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
 }
 

@@ -10,7 +10,7 @@ namespace g8 {
 
 void find_spans(const GroupsView& groups, int alignment, GroupSpan* spans, cudaStream_t stream);
 
-// Rows of one of the three float types.
+// Rows of one of the three float types; bfloat16 for a product.
 struct FloatRows {
   InputView rows;
   Dtype dtype;

@@ -3,6 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+
+#include "core/planner.h"
 #include "kernels/cuda_error.h"
 
 namespace g8 {
@@ -24,6 +27,20 @@ struct LaunchShape {
 __device__ __forceinline__ void await_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Lifts a kernel's shared-memory limit, once on each device.
+template <auto kKernel>
+void allow_all_shared_memory() {
+  static std::atomic<bool> done[kMaxDevices];
+  int device, bytes;
+  check_cuda(cudaGetDevice(&device), "finding the current device");
+  if (done[device].load(std::memory_order_acquire)) return;
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "reading the shared-memory limit");
+  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "raising the shared-memory limit");
+  done[device].store(true, std::memory_order_release);
 }
 
 template <class... Params, class... Args>

@@ -102,7 +102,7 @@ class _GroupedLinear(torch.autograd.Function):
         return _multiply(a, fp8_weight(weight, recipe), offs, sizes, bias, recipe, out_dtype)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("grouped_linear: has no second derivative, so create_graph=True is not supported")
         spans, weight_data, weight_scale, offs, sizes, *kept = ctx.saved_tensors

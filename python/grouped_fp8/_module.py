@@ -108,7 +108,7 @@ class GroupedLinear(nn.Module):
             return {"weight": held.dequantize(self.weight.dtype)}
         return {"weight": held.data, "weight_scale": held.scale}
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state:
             try:
                 own = self._as_own_state(state[prefix + "weight"], state.pop(prefix + "weight_scale", None))

@@ -19,9 +19,9 @@ struct Square {
   int patch_row;  // the thread's, within the square
   int patch_column;
 
-  __device__ explicit Square(const TransposeArgs& args) {
+  __device__ Square(const TransposeArgs& args, unsigned block) {
     const unsigned across = ceil_div(args.columns, kSquare);
-    const int index = blockIdx.x / across, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    const int index = block / across, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
     group = 0;
     for (int high = args.groups - 1; group < high;) {
       const int middle = (group + high + 1) / 2;
@@ -29,7 +29,7 @@ struct Square {
     }
     span = args.spans[group];
     first_row = (index - span.first_square) * kSquare;
-    first_column = blockIdx.x % across * kSquare;
+    first_column = block % across * kSquare;
     // A warp is 8 patches down and 4 across, so that both orientations are stored in whole sectors.
     patch_row = (warp / 4 * 8 + lane / 4) * kPatch;
     patch_column = (warp % 4 * 4 + lane % 4) * kPatch;
@@ -176,7 +176,7 @@ template <class Element>
 __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     amax_squares_kernel(const __grid_constant__ TransposeArgs args) {
   await_earlier_kernels();
-  const Square square(args);
+  const Square square(args, blockIdx.x);
   if (square.rows() <= 0) return;
   Patch<Element> patch(args, square);
   const bool whole = args.reach == ScaleReach::kTensor;
@@ -185,17 +185,11 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
   if (line.exists && (!whole || threadIdx.x % kSquare == 0)) atomicMax(line.amax(args, square), amax);
 }
 
-template <class Scale>
-__device__ __forceinline__ void store_scale(const OutputFactors& scales, int group, int line, int block,
-                                            Scale scale) {
-  static_cast<Scale*>(
-      scales.data)[group * scales.group_stride + line * scales.row_stride + block * scales.k_stride] = scale;
-}
-
-// Writes one orientation. `factors` holds each line's reciprocal scale or, when folding, its scale byte.
+// Writes one orientation. `factors` holds each line's reciprocal scale or, when folding, its scale byte; for
+// MX it receives each line's four scale bytes.
 template <bool kColumn, bool kMx, class Element>
 __device__ __forceinline__ void store_lines(const TransposeArgs& args, const Square& square,
-                                            const Patch<Element>& patch, const uint32_t* factors) {
+                                            const Patch<Element>& patch, uint32_t* factors) {
   const OutputView& data = kColumn ? args.transposed : args.data;
   const int first_line = kColumn ? square.first_column + square.patch_column : square.row(square.patch_row);
   const int lines = kColumn ? args.columns - first_line : square.rows() - square.patch_row;
@@ -205,7 +199,7 @@ __device__ __forceinline__ void store_lines(const TransposeArgs& args, const Squ
   const int room = kColumn ? round_up(square.span.rows, args.alignment) - in_group : args.columns - position;
 #pragma unroll
   for (int i = 0; i < kPatch; ++i) {
-    const uint32_t factor = factors[(kColumn ? kSquare + square.patch_column : square.patch_row) + i];
+    uint32_t& factor = factors[(kColumn ? kSquare + square.patch_column : square.patch_row) + i];
     const bool wanted = i < lines && room > 0;
     uint2 bytes;
     if constexpr (kMx) {
@@ -213,9 +207,8 @@ __device__ __forceinline__ void store_lines(const TransposeArgs& args, const Squ
       bytes = patch.template to_e4m3<kColumn>(i, mx_reciprocal(byte));
       if (args.reach == ScaleReach::kFolded) {
         bytes = {fold_word(bytes.x, byte, factor), fold_word(bytes.y, byte, factor)};
-      } else if (wanted && position % kMxBlock == 0) {
-        store_scale<uint8_t>(kColumn ? args.transposed_scale : args.scale, 0, first_line + i,
-                             position / kMxBlock, byte);
+      } else if (position % kMxBlock == 0) {
+        reinterpret_cast<uint8_t*>(&factor)[position % kSquare / kMxBlock] = byte;
       }
     } else {
       bytes = patch.template to_e4m3<kColumn>(i, __uint_as_float(factor));
@@ -235,11 +228,15 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     transposed_kernel(const __grid_constant__ TransposeArgs args) {
   __shared__ uint32_t factors[kLines];
   await_earlier_kernels();
-  const Square square(args);
+  // Last square first: what a pass before this one read or wrote last is still in L2.
+  const Square square(args, gridDim.x - 1 - blockIdx.x);
   if (square.rows() <= 0) return;
   const Line line(args, square);
   uint32_t amax = args.column_amax && line.exists ? *line.amax(args, square) : 0;
   Patch<Element> patch(args, square);
+  const OutputFactors& scales = line.is_column ? args.transposed_scale : args.scale;
+  const int block =
+      (line.is_column ? square.span.first_column + square.first_row : square.first_column) / kSquare;
 
   if (args.reach != ScaleReach::kMx) {
     const bool is_local = !kMx && !args.column_amax;
@@ -247,16 +244,26 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     const int byte = mx_scale_byte(amax, args.floor);
     const float scale = kMx ? folded_scale(byte) : float_scale(amax);
     factors[threadIdx.x] = kMx ? byte : __float_as_uint(__frcp_rn(scale));
-    const int position = line.is_column ? square.span.first_column + square.first_row : square.first_column;
+
     if (line.exists && (is_local || (line.is_column ? square.first_row : square.first_column) == 0)) {
-      store_scale(line.is_column ? args.transposed_scale : args.scale, square.group, line.index,
-                  position / kSquare, scale);
+      static_cast<float*>(scales.data)[square.group * scales.group_stride + line.index * scales.row_stride +
+                                       block * scales.k_stride] = scale;
     }
     __syncthreads();
   }
   if (args.data.data) store_lines<false, kMx>(args, square, patch, factors);
   patch.forget_floats();
   store_lines<true, kMx>(args, square, patch, factors);
+
+  if (kMx && args.reach == ScaleReach::kMx) {
+    __syncthreads();
+    if (!line.exists) return;
+    // A word at a time, except at the end of a row of scales.
+    uint8_t* target = static_cast<uint8_t*>(scales.data) + line.index * scales.row_stride + 4 * block;
+    const int count = line.is_column ? 4 : ceil_div(args.columns - square.first_column, kMxBlock);
+    if (count >= 4) *reinterpret_cast<uint32_t*>(target) = factors[threadIdx.x];
+    for (int i = 0; count < 4 && i < count; ++i) target[i] = byte_of(factors[threadIdx.x], i);
+  }
 }
 
 }  // namespace quantize

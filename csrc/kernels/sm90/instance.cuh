@@ -1,8 +1,6 @@
 // The host side of one kernel instance. The build includes this in one generated file for each.
 #pragma once
 
-#include <atomic>
-
 #include "kernels/sm90/kernel.cuh"
 #include "kernels/sm90/tensor_map.h"
 
@@ -35,23 +33,9 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   return params;
 }
 
-// Lifts the kernel's shared-memory limit, once on each device.
-template <class T>
-void allow_all_shared_memory() {
-  static std::atomic<bool> done[kMaxDevices];
-  int device, bytes;
-  check_cuda(cudaGetDevice(&device), "finding the current device");
-  if (done[device].load(std::memory_order_acquire)) return;
-  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-             "reading the shared-memory limit");
-  check_cuda(cudaFuncSetAttribute(grouped_gemm<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-             "raising the shared-memory limit");
-  done[device].store(true, std::memory_order_release);
-}
-
 template <class T>
 void launch_kernel(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
-  allow_all_shared_memory<T>();
+  allow_all_shared_memory<grouped_gemm<T>>();
   launch(grouped_gemm<T>, {plan.blocks, T::kThreads, plan.shared.bytes, T::kCluster, plan.overlap}, stream,
          make_params<T>(args, plan));
 }

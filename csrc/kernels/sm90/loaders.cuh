@@ -105,9 +105,8 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
 }
 
 // Starts copying `bytes` (0 to 4) into a shared word, and zeros the rest of it.
-__device__ __forceinline__ void copy_word_async(uint32_t* target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
-               "l"(source), "r"(bytes)
+__device__ __forceinline__ void copy_word_async(uint32_t shared_address, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address), "l"(source), "r"(bytes)
                : "memory");
 }
 
@@ -133,15 +132,25 @@ class ScaleWords {
   __device__ __forceinline__ void copy(int rows, int first_word, int lane, Target target) const {
     constexpr int kRowsPerPass = kWarp / kWords;
     const int word = lane % kWords, first_row = lane / kWords;
-    const int bytes = max(0, min(4, row_bytes_ - (first_word + word) * 4));
+    const int bytes = !kMx && kWords == 1 ? 4 : max(0, min(4, row_bytes_ - (first_word + word) * 4));
     const int64_t word_offset = bytes ? (first_word + word) * 4 * scales_.k_stride : 0;
     const int64_t row_pitch = scales_.row_stride * kElementBytes;
     const uint8_t* source = base_ + first_row * row_pitch + word_offset;
+    // The blockwise quantizer's order. Constant offsets spare the issue slots that the consumers need.
+    if (!kMx && kWords == 1 && kRows > 1 && scales_.row_stride == 1) {
+      uint32_t address = cute::cast_smem_ptr_to_uint(target(word, first_row));
+      asm volatile("" : "+r"(address));  // or the compiler works it out again for each copy
+#pragma unroll
+      for (int row = 0; row < kRows; row += kRowsPerPass) {
+        if (row < rows - first_row) copy_word_async(address + row * 4, source + row * 4, bytes);
+      }
+      return;
+    }
     if (whole_words_) {
-#pragma unroll 4
+#pragma unroll(kMx ? 4 : 1)
       for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass, source += kRowsPerPass * row_pitch) {
         const int row = first_row + pass * kRowsPerPass;
-        if (row < rows) copy_word_async(target(word, row), source, bytes);
+        if (row < rows) copy_word_async(cute::cast_smem_ptr_to_uint(target(word, row)), source, bytes);
       }
       return;
     }

@@ -19,12 +19,12 @@ class Mainloop {
     // Only row-scaled groups may be padded to less than a stage, so that a neighbour's columns fill the rest.
     constexpr bool kHasStub = T::kSumsGroups && T::kRowScaled;
     const int steps = ceil_div(depth, kMmaBytes);
-    const int stages = kHasStub ? steps / kMmasPerSlice : ceil_div(depth, T::kDepth);
+    const int stages = uniform(kHasStub ? steps / kMmasPerSlice : ceil_div(depth, T::kDepth));
     clear<0, kWidth>();
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       stage_ = Operand(pipeline_.weights(0));
-      pipeline_.wait_full();
+      if (!next_landed_) pipeline_.wait_full();
       if constexpr (T::kScaling == Scaling::kRowFast) {
         accumulate_in_tensor_cores();
       } else if constexpr (T::kExpanded) {
@@ -125,6 +125,12 @@ class Mainloop {
     };
     float scales[T::kSlices][kSize / 2];
     run_mmas<T::kSlices * kSize>(partial_, issue, [&] {
+      // A wide tile has little time between runs, so it asks the barrier while it would be waiting anyway.
+      if constexpr (kFirst > 0) {
+        Pipeline<T> next = pipeline_;
+        next.advance();
+        next_landed_ = next.is_full();
+      }
       if constexpr (!T::kRowScaled) {
 #pragma unroll
         for (int slice = 0; slice < T::kSlices; ++slice) {
@@ -260,6 +266,7 @@ class Mainloop {
   const Fragment& fragment_;
   float* sums_;
   Operand stage_;
+  bool next_landed_ = false;
   float partial_[kMaxPartialWidth * (T::kScaling == Scaling::kMx ? kMmasPerSlice : T::kSlices) / 2];
 };
 
