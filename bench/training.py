@@ -80,13 +80,10 @@ class Step:
         y = layer(self.x, self.w, offs)
         return y.detach(), *torch.autograd.grad(y, (self.x, self.w), self.dy)
 
-    def check(self, name: str, layer: Layer) -> None:
-        for result, expected in zip(
-            self.run(layer, self.aligned_offs), self.run(_bf16, self.aligned_offs), strict=True
-        ):
-            error = ((result - expected).norm(dtype=torch.float32) / expected.norm(dtype=torch.float32)).item()
-            if not error < _MAX_ERROR:
-                raise RuntimeError(f"{name} is wrong: relative error {error:.3g}")
+    def is_right(self, layer: Layer) -> bool:
+        pairs = zip(self.run(layer, self.aligned_offs), self.run(_bf16, self.aligned_offs), strict=True)
+        norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+        return all(norm(result - expected) < _MAX_ERROR * norm(expected) for result, expected in pairs)
 
     def megabytes(self, layer: Layer, offs: Tensor) -> tuple[int, int]:
         """What is saved for backward beside the weight, and the peak of a whole step beyond its inputs."""
@@ -110,8 +107,11 @@ def measure(
     step = Step(shape, routing)
     entries = {name: (layer, step.aligned_offs) for name, layer in peers.items()}
     entries |= {name: (layer, step.offs) for name, layer in ours.items()}
-    for name, (layer, _) in entries.items():
-        step.check(name, layer)
+    for name in [name for name, (layer, _) in entries.items() if not step.is_right(layer)]:
+        if name in ours:
+            raise RuntimeError(f"{name} is wrong on {shape}")
+        print(f"{name} is wrong on {shape}, and is left out", file=sys.stderr)
+        del entries[name]
     return {
         **asdict(shape),
         "routing": routing,
@@ -125,7 +125,7 @@ def measure(
 
 
 def _sections(rows: list[dict[str, Any]]) -> Iterator[str]:
-    names = list(rows[0]["step"])
+    names = list(dict.fromkeys(name for row in rows for name in row["step"]))
 
     def by_shape(header: list[str], cells: Callable[[dict[str, Any]], list[object]]) -> str:
         body = (["{G}, {M}, {N}, {K}".format(**row), row["routing"], *cells(row)] for row in rows)

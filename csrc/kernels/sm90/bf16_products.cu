@@ -29,7 +29,7 @@ __device__ __forceinline__ void load_panels(uint8_t* panels, const FloatRows& x,
   uint8_t* target =
       panels + vector / 8 * kPanelBytes + own_row * kSliceBytes + (vector % 8 ^ own_row % 8) * kVectorBytes;
   const auto count = [&](int row) { return first_row + own_row + row < span.rows ? columns : 0; };
-  if (is_aligned(base, x.rows.row_stride * 2)) {
+  if (is_aligned(base, (x.rows.row_stride | x.columns) * 2)) {
 #pragma unroll
     for (int row = 0; row < kStageRows; row += kRowStep, source += kRowStep * x.rows.row_stride) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(

@@ -104,7 +104,7 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
   if (lane == 0) slot.tile = tile;
 }
 
-// Starts copying `bytes` (0 to 4) into a shared word, and zeros the rest of it.
+// Starts copying a word into shared memory, or zeroing it if `bytes` is 0.
 __device__ __forceinline__ void copy_word_async(uint32_t shared_address, const void* source, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address), "l"(source), "r"(bytes)
                : "memory");
@@ -123,9 +123,12 @@ class ScaleWords {
         base_(static_cast<const uint8_t*>(scales.data) +
               (group * scales.group_stride + first_row * scales.row_stride) * kElementBytes),
         row_bytes_(ceil_div(k, kMx ? kMxBlock : kBlockwiseBlock) * kElementBytes),
-        whole_words_(!kMx || (scales.k_stride == 1 && is_aligned(base_, scales.row_stride, 4))) {}
+        whole_words_(scales.k_stride == 1 && is_aligned(base_, scales.row_stride, 4)) {}
 
-  __device__ bool is_async() const { return whole_words_; }
+  // cp.async fetches a whole word even to keep part of it, and a row's last may end where the tensor does.
+  __device__ bool is_async(int end_word) const {
+    return !kMx || (whole_words_ && (row_bytes_ % 4 == 0 || end_word * 4 <= row_bytes_));
+  }
 
   // Copies kWords words from `first_word` of each of `rows` (at most kRows) rows to target(word, row).
   template <int kRows, int kWords, class Target>
@@ -146,7 +149,7 @@ class ScaleWords {
       }
       return;
     }
-    if (whole_words_) {
+    if (is_async(first_word + kWords)) {
 #pragma unroll(kMx ? 4 : 1)
       for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass, source += kRowsPerPass * row_pitch) {
         const int row = first_row + pass * kRowsPerPass;
@@ -194,7 +197,8 @@ __device__ __forceinline__ void load_stage_scales(const Params& params, Pipeline
           tile.rows, k / kSliceBytes, lane,
           [&](int slice, int row) { return pipeline.token_scales(slice) + token_scale_position<T>(row); });
     }
-    if (feature_scales.is_async() && (T::kExpanded || token_scales.is_async())) {
+    const int end_word = k / kSliceBytes + T::kSlices;
+    if (feature_scales.is_async(end_word) && (T::kExpanded || token_scales.is_async(end_word))) {
       cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&pipeline.full()));
     } else {
       wait_for_copies();
