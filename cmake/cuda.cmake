@@ -42,6 +42,7 @@ add_library(
   csrc/kernels/quantize/rows.cu
   csrc/kernels/quantize/slabs.cu
   csrc/kernels/quantize/transposed.cu
+  csrc/kernels/quantize/weight_rows.cu
   csrc/kernels/sm90/bf16_products.cu
   csrc/kernels/sm90/expand_mx.cu
   csrc/kernels/sm90/tensor_map.cpp)

@@ -52,16 +52,14 @@ void describe_held(TransposeArgs& args, const Tensor& held_scale) {
   args.held_columns = is_mx ? kMxBlock : kBlockwiseBlock;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(const Tensor& input, const Tensor& spans,
-                                                                  const std::string& recipe,
-                                                                  const OptionalString& rounding, bool fold,
-                                                                  int64_t alignment, int64_t padded_rows,
-                                                                  bool is_weight, bool with_rows,
-                                                                  const OptionalTensor& held_scale) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
+    const Tensor& input, const Tensor& spans, const std::string& recipe, const OptionalString& rounding,
+    bool fold, int64_t alignment, int64_t padded_rows, bool is_weight, bool with_rows,
+    const OptionalTensor& held_scale, const OptionalTensor& column_maxima) {
   if (!has_kernels(input)) {
     return call_portable<Tensor, Tensor, Tensor, Tensor>("_quantize_transposed", input, spans, recipe,
                                                          rounding, fold, alignment, padded_rows, is_weight,
-                                                         with_rows, held_scale);
+                                                         with_rows, held_scale, column_maxima);
   }
   const CudaCall cuda(input);
   const Tensor x = held_scale ? with_aligned_rows(input, false) : with_plain_rows(input);
@@ -95,7 +93,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(const Tensor& 
                                     : OutputFactors{transposed_scale.data_ptr(), columns, 1};
 
   OptionalTensor maxima;
-  if (!in_blocks) {
+  if (column_maxima) {
+    args.column_amax = static_cast<uint32_t*>(column_maxima->data_ptr());
+    args.knows_maxima = true;
+  } else if (!in_blocks) {
     const int64_t column_entries = int64_t{groups} * columns;
     maxima = empty_dense(x, {column_entries + (with_rows ? rows : 0)}, ScalarType::Int);
     args.column_amax = static_cast<uint32_t*>(maxima->data_ptr());
@@ -105,6 +106,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(const Tensor& 
   }
   quantize_transposed(args, cuda.stream());
   return {data, scale, transposed, transposed_scale};
+}
+
+std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, const std::string& recipe,
+                                                      const OptionalString& rounding, bool fold) {
+  if (!has_kernels(weight)) {
+    return call_portable<Tensor, Tensor, Tensor>("_quantize_trainable", weight, recipe, rounding, fold);
+  }
+  const CudaCall cuda(weight);
+  const Quantization job = check_quantize({describe(weight), true, recipe, std::nullopt, rounding, fold});
+  const Tensor w = with_plain_rows(weight);
+  const Tensor data = empty_fp8(w, leading_sizes(w, 0)), scale = empty_row_scales(data, Recipe::kRowwise);
+  const Tensor maxima = empty_dense(w, {job.groups, job.columns}, ScalarType::Float);
+  quantize_weight_rows(quantizer_args(w, job, data, scale), job.groups, fold,
+                       static_cast<uint32_t*>(maxima.data_ptr()), cuda.gpu().sm_count, cuda.stream());
+  return {data, scale, maxima};
 }
 
 Tensor group_sums(const Tensor& input, const Tensor& spans) {
@@ -134,6 +150,7 @@ Tensor group_products_bf16(const Tensor& left, const Tensor& right, const Tensor
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_group_spans", TORCH_BOX(&group_spans));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
+  library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
   library.impl("_group_sums", TORCH_BOX(&group_sums));
   library.impl("_group_products_bf16", TORCH_BOX(&group_products_bf16));
 }

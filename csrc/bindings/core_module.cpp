@@ -106,6 +106,7 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   module.attr("MAX_GROUPS") = g8::kMaxGroups;
+  module.attr("MAX_NOTED_COLUMNS") = g8::kMaxNotedColumns;
   g8::bind_checks(module);
   g8::bind_planner(module);
 }

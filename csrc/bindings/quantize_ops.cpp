@@ -1,6 +1,4 @@
 // The CUDA kernels of the quantizer operators. Their results' strides must match the package's _storage.py.
-#include <limits>
-
 #include "bindings/tensors.h"
 #include "runtime/quantize.h"
 
@@ -27,18 +25,10 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
   const Tensor x = with_plain_rows(input);
   const Tensor data = empty_fp8(x, leading_sizes(x, 1, {job.columns}));
   const Tensor scale = empty_scale(data, job, call.is_weight, call.fold);
-  QuantizeArgs args{};
-  args.x = {x.data_ptr(), *joint_stride(x, 1)};
-  args.dtype = call.x.dtype;
-  args.rows = job.rows;
-  args.columns = job.columns;
-  args.activation = job.activation;
-  args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
-  args.scale = view_row_scales(scale, scale.dim() == x.dim());
-  args.amax_limit = call.amax_limit.value_or(std::numeric_limits<double>::infinity());
+  QuantizeArgs args = quantizer_args(x, job, data, scale);
+  args.amax_limit = call.amax_limit.value_or(args.amax_limit);
   args.amax_limit_tensor =
       amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;
-  args.floor = job.floor;
   run_quantizer(args, job.recipe, call.is_weight, call.fold, groups, cuda.gpu(), cuda.stream());
   return {data, scale};
 }

@@ -1,5 +1,7 @@
 #include "bindings/tensors.h"
 
+#include <limits>
+
 namespace g8::bindings {
 namespace {
 
@@ -139,6 +141,21 @@ GroupsView view_groups(Grouping grouping, int count, int rows, const OptionalTen
   const OptionalTensor& list = offs ? offs : sizes;
   if (!list) return {grouping, count, rows};
   return {grouping, count, rows, list->data_ptr(), list->stride(0), list->scalar_type() == ScalarType::Long};
+}
+
+QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job, const Tensor& data,
+                            const Tensor& scale) {
+  QuantizeArgs args{};
+  args.x = {x.data_ptr(), *joint_stride(x, 1)};
+  args.dtype = dtype_of(x.scalar_type());
+  args.rows = job.rows;
+  args.columns = job.columns;
+  args.activation = job.activation;
+  args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
+  args.scale = view_row_scales(scale, scale.dim() == x.dim());
+  args.amax_limit = std::numeric_limits<float>::infinity();
+  args.floor = job.floor;
+  return args;
 }
 
 CudaCall::CudaCall(const Tensor& first)

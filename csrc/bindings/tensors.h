@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/checks.h"
-#include "kernels/views.h"
+#include "kernels/quantize.h"
 #include "runtime/device.h"
 
 namespace g8::bindings {
@@ -51,6 +51,10 @@ Tensor with_aligned_rows(const Tensor& fp8, bool is_weight);
 
 GroupsView view_groups(Grouping grouping, int count, int rows, const OptionalTensor& offs,
                        const OptionalTensor& sizes = std::nullopt);
+
+// `x` has plain rows. There is no cap on the maxima.
+QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job, const Tensor& data,
+                            const Tensor& scale);
 
 // The device and stream that one operator call runs on.
 class CudaCall {

@@ -14,6 +14,8 @@ inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kBlockwiseBlock = 128;
 inline constexpr int kMxBlock = 32;
+// The widest weight whose column maxima the forward quantizer can hold in one block's registers.
+inline constexpr int kMaxNotedColumns = 16384;
 
 enum class Recipe { kTensorwise, kRowwise, kBlockwise, kMxfp8 };
 

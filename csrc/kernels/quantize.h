@@ -24,6 +24,10 @@ struct QuantizeArgs {
 // One scale a row. With `fold_mx`, quantizes to MX and folds the result, in the same pass.
 void quantize_rows(const QuantizeArgs& args, bool fold_mx, cudaStream_t stream);
 
+// The same for a weight of at most kMaxNotedColumns, also writing the bits of each slab's column maxima.
+void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uint32_t* column_amax,
+                          int sm_count, cudaStream_t stream);
+
 // One scale for each 128 (float32) or 32 (e8m0) of a row.
 void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream);
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream);
@@ -65,6 +69,7 @@ struct TransposeArgs {
   OutputFactors transposed_scale;  // [G, columns], or [columns, blocks] where scales are in blocks
   uint32_t* row_amax;              // zeroed scratch, [rows] and [G, columns], for reaches past one square
   uint32_t* column_amax;
+  bool knows_maxima;  // they are filled in already
 };
 
 // Quantizes the groups' rows, and also their transposes, each zero-padded to `alignment` columns.

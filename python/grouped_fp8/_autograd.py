@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from . import _backward_ops, _ops
-from ._operands import Fp8, Operand, fp8_activation, fp8_both_ways, fp8_transposed_weight, fp8_weight, group_alignment
+from ._operands import (
+    Fp8,
+    Operand,
+    fp8_activation,
+    fp8_both_ways,
+    fp8_transposed_weight,
+    fp8_weight,
+    fp8_weight_and_maxima,
+    group_alignment,
+)
 from ._recipe import Recipe, kernel_recipe
 from ._tensor import QuantizedTensor, wrap
 
@@ -91,21 +100,22 @@ class _GroupedLinear(torch.autograd.Function):
                 by_rows, kept = fp8_both_ways(plain, spans, recipe, is_plain)
                 a = by_rows if is_plain else None
         a = fp8_activation(x, recipe, offs, sizes) if a is None else a
+        b, maxima = fp8_weight_and_maxima(weight, recipe) if wants_dx else (fp8_weight(weight, recipe), None)
 
         ctx.recipe, ctx.weight_recipe, ctx.wanted = recipe, weight_recipe, wanted
         ctx.x_dtype, ctx.x_order = x_data.dtype, _order(x_data)
         ctx.weight_dtype, ctx.weight_order = weight_data.dtype, _order(weight_data)
         ctx.bias_dtype, ctx.bias_order = (bias.dtype, _order(bias)) if bias is not None else (None, None)
         # The weight itself, not an FP8 copy: it costs nothing, and FSDP can still free it between the passes.
-        for_dx = (weight_data, weight_scale, offs, sizes) if wants_dx else (None, None, None, None)
+        for_dx = (weight_data, weight_scale, maxima, offs, sizes) if wants_dx else (None,) * 5
         ctx.save_for_backward(spans, *for_dx, *kept)
-        return _multiply(a, fp8_weight(weight, recipe), offs, sizes, bias, recipe, out_dtype)
+        return _multiply(a, b, offs, sizes, bias, recipe, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("grouped_linear: has no second derivative, so create_graph=True is not supported")
-        spans, weight_data, weight_scale, offs, sizes, *kept = ctx.saved_tensors
+        spans, weight_data, weight_scale, maxima, offs, sizes, *kept = ctx.saved_tensors
         wants_dx, wants_dw, wants_dbias = ctx.wanted
         recipe = ctx.recipe
         dx = dw = dbias = by_rows = None
@@ -118,7 +128,7 @@ class _GroupedLinear(torch.autograd.Function):
                 del transposed
         if wants_dx:
             a = fp8_activation(dy, recipe, offs, sizes) if by_rows is None else by_rows
-            b = fp8_transposed_weight(_join(weight_data, weight_scale, ctx.weight_recipe), recipe)
+            b = fp8_transposed_weight(_join(weight_data, weight_scale, ctx.weight_recipe), recipe, maxima)
             dx = _in_order(_multiply(a, b, offs, sizes, None, recipe, ctx.x_dtype), ctx.x_order)
         if wants_dbias:
             dbias = _in_order(_backward_ops.group_sums(dy, spans).to(ctx.bias_dtype), ctx.bias_order)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ._ops import define
 from ._portable import backward
-from ._storage import empty_transposed
+from ._storage import empty_quantized, empty_transposed
 
 
 @define("_group_spans(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_spans)
@@ -17,7 +17,8 @@ def _(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> T
 
 @define(
     "_quantize_transposed(Tensor x, Tensor spans, str recipe, str? rounding, bool fold, int alignment, "
-    "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? held_scale) -> (Tensor, Tensor, Tensor, Tensor)",
+    "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? held_scale=None, Tensor? column_maxima=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     backward.quantize_transposed,
 )
 def _(
@@ -30,10 +31,20 @@ def _(
     padded_rows: int,
     is_weight: bool,
     with_rows: bool,
-    held_scale: Tensor | None,
+    held_scale: Tensor | None = None,
+    column_maxima: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Quantizes each group along its rows and along its columns. With `held_scale`, x is an FP8 weight."""
     return empty_transposed(x, spans.shape[0], recipe, fold, padded_rows, with_rows)
+
+
+@define(
+    "_quantize_trainable(Tensor w, str recipe, str? rounding, bool fold) -> (Tensor, Tensor, Tensor)",
+    backward.quantize_trainable,
+)
+def _(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """A weight with one scale a row, and the `column_maxima` that quantizing its transpose can start from."""
+    return *empty_quantized(w, "rowwise", True), w.new_empty(w.shape[0], w.shape[2], dtype=torch.float32)
 
 
 @define(
@@ -64,6 +75,7 @@ def _(x: Tensor, spans: Tensor) -> Tensor:
 
 group_spans = torch.ops.grouped_fp8._group_spans.default
 quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
+quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
 group_products = torch.ops.grouped_fp8._group_products.default
 group_products_bf16 = torch.ops.grouped_fp8._group_products_bf16.default
 group_sums = torch.ops.grouped_fp8._group_sums.default

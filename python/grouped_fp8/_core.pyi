@@ -3,6 +3,7 @@ from typing import Any, TypeAlias
 _Described: TypeAlias = tuple[list[int], str, int] | None
 
 MAX_GROUPS: int
+MAX_NOTED_COLUMNS: int
 
 class Gpu:
     def __init__(self, sm_count: int, shared_bytes_per_sm: int, memory_bytes_per_cycle: float, /) -> None: ...

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from . import _backward_ops, _ops
+from ._core import MAX_NOTED_COLUMNS
 from ._recipe import BLOCK, Recipe, kernel_recipe
 from ._storage import ceil_div, round_up
 from ._tensor import QuantizedTensor
@@ -42,19 +43,42 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
 
 
-def fp8_transposed_weight(weight: Operand, recipe: Recipe) -> Fp8:
+def fp8_weight_and_maxima(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
+    """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
+    by_rows = recipe.name == "rowwise" or recipe.fold
+    if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_NOTED_COLUMNS:
+        data, scale, maxima = _backward_ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
+        return (data, scale), maxima
+    return fp8_weight(weight, recipe), None
+
+
+def fp8_transposed_weight(weight: Operand, recipe: Recipe, maxima: Tensor | None) -> Fp8:
     """`[G, N, K]` quantized along N, as `[G, K, N]`."""
     if isinstance(weight, QuantizedTensor):
         return _quantize_transposed_weight(*_per_group(weight.data, weight.scale), recipe)
+    if maxima is not None:
+        return _quantize_transposed_weight(weight, None, recipe, maxima)
     return fp8_weight(weight.mT, recipe)
 
 
-def _quantize_transposed_weight(weight: Tensor, held_scale: Tensor | None, recipe: Recipe) -> Fp8:
+def _quantize_transposed_weight(
+    weight: Tensor, held_scale: Tensor | None, recipe: Recipe, maxima: Tensor | None = None
+) -> Fp8:
     groups, rows, columns = weight.shape
     padded = round_up(rows, _STAGE)
     spans = _backward_ops.group_spans(weight, None, None, _STAGE)
     _, _, data, scale = _backward_ops.quantize_transposed(
-        weight, spans, recipe.name, recipe.rounding, recipe.fold, _STAGE, groups * padded, True, False, held_scale
+        weight,
+        spans,
+        recipe.name,
+        recipe.rounding,
+        recipe.fold,
+        _STAGE,
+        groups * padded,
+        True,
+        False,
+        held_scale,
+        maxima,
     )
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
     if kernel_recipe(recipe) not in BLOCK:
@@ -75,6 +99,6 @@ def fp8_both_ways(x: Tensor, spans: Tensor, recipe: Recipe, with_rows: bool) -> 
     rows = x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
     padded_rows = round_up(rows + spans.shape[0] * (alignment - 1), _STAGE)
     data, scale, transposed, transposed_scale = _backward_ops.quantize_transposed(
-        x, spans, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows, None
+        x, spans, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows
     )
     return (data, scale), (transposed, transposed_scale)

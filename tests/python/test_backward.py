@@ -109,6 +109,17 @@ def test_random_data(target, recipe, dtype):
     assert relative_error(dbias, torch.stack([part.double().sum(0) for part in dy[:574].split(sizes)])) < 1e-6
 
 
+@pytest.mark.parametrize("k", [1100, 16384, 16385])
+def test_wide_weights_scale_each_column(device, recipe, k):
+    x, w, dy = varied(9, k, device=device), varied(2, 43, k, device=device).bfloat16(), varied(9, 43, device=device)
+    w[1, 20, k - 1] = math.nan
+    y, dx, _ = gradients(x, w, dy, [5, 9], recipe=recipe)
+    torch.testing.assert_close(y, g8.grouped_linear(x, w, [5, 9], recipe=recipe), rtol=0, atol=0, equal_nan=True)
+    expected = expected_dx(w, dy, [5, 4], recipe)
+    assert torch.equal(dx.isnan(), expected.isnan())
+    assert relative_error(dx.nan_to_num(), expected.nan_to_num()) < 1e-3
+
+
 def test_alignment_changes_no_bit(device, recipe):
     x, w, dy = varied(579, K, device=device), varied(7, N, K, device=device), varied(579, N, device=device)
     x[20, 3] = math.nan
@@ -195,7 +206,7 @@ def test_only_what_backward_needs_is_saved(device, recipe):
             g8.grouped_linear(x, w, [1000, 4096], recipe=recipe)
         return sum(t.nbytes for t in saved if t.data_ptr() != w.data_ptr())
 
-    assert saved_bytes(x.requires_grad_(), w) < 100
+    assert saved_bytes(x.requires_grad_(), w) < 100 + 4 * w[:, 0].numel()
     assert saved_bytes(x, w.requires_grad_()) < (1.01 if recipe.wgrad_bf16 else 0.6) * x.nbytes
 
 

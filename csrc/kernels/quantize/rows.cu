@@ -40,22 +40,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1) rows_kernel(const __grid_const
     for (uint32_t bits : vector_amax) amax = max(amax, bits);
   }
   amax = blockDim.x > kWarp ? max_over_block(amax) : max_over_lanes(amax, blockDim.x);
-  const int row_byte = mx_scale_byte(amax, args.floor);
-  const float scale = kFoldMx ? folded_scale(row_byte) : float_scale(amax, args);
-  if (threadIdx.x == 0 && row < args.rows) static_cast<float*>(args.scale.data)[row] = scale;
+  const RowScale<kFoldMx> scale(amax, args);
+  if (threadIdx.x == 0 && row < args.rows) static_cast<float*>(args.scale.data)[row] = scale.value;
 
 #pragma unroll 1
   for (int index = 0; index < spans; ++index) {
     if (index > 0) read_span(index);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      uint4 data;
-      if constexpr (kFoldMx) {
-        const int byte = mx_scale_byte(max_over_lanes(vector_amax[i], kMxBlock / kVector), args.floor);
-        data = fold_vector(vectors[i].to_e4m3(mx_reciprocal(byte)), byte, row_byte);
-      } else {
-        data = vectors[i].to_e4m3(__frcp_rn(scale));
-      }
+      const uint4 data = scale.encode(vectors[i], vector_amax[i]);
       if (row < args.rows) store_fp8_vector(args.data, row, column(index, i), args.columns, data);
     }
   }

@@ -274,7 +274,7 @@ void quantize_transposed(const TransposeArgs& args, cudaStream_t stream) {
   const bool by_mx = args.reach == ScaleReach::kMx || args.reach == ScaleReach::kFolded;
   const auto launch_for = [&](auto element) {
     using Element = decltype(element);
-    if (args.column_amax) launch(amax_squares_kernel<Element>, shape, stream, args);
+    if (args.column_amax && !args.knows_maxima) launch(amax_squares_kernel<Element>, shape, stream, args);
     launch(by_mx ? transposed_kernel<Element, true> : transposed_kernel<Element, false>, shape, stream, args);
   };
   args.dtype == Dtype::kE4m3 ? launch_for(uint8_t{}) : dispatch_element(args.dtype, launch_for);

@@ -140,7 +140,7 @@ __device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
   return value;
 }
 
-// Usable once in a kernel, whose block must be whole warps along x.
+// The block must be whole warps along x, and must sync before it calls this again.
 __device__ __forceinline__ uint32_t max_over_block(uint32_t value) {
   __shared__ uint32_t warp_maxima[kWarp];
   const int lane = threadIdx.x % kWarp;
@@ -190,5 +190,28 @@ __device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row
 __device__ __forceinline__ float folded_scale(int row_byte) {
   return row_byte == kE8m0Nan ? kQuietNan : e8m0_to_float(row_byte);
 }
+
+// The scale of a whole row, and how its vectors become FP8 under it.
+template <bool kFoldMx>
+class RowScale {
+ public:
+  const float value;
+
+  __device__ RowScale(uint32_t amax, const QuantizeArgs& args)
+      : value(kFoldMx ? folded_scale(mx_scale_byte(amax, args.floor)) : float_scale(amax, args)),
+        byte_(mx_scale_byte(amax, args.floor)),
+        floor_(args.floor) {}
+
+  // Whole warps call this.
+  __device__ __forceinline__ uint4 encode(const Vector& vector, uint32_t vector_amax) const {
+    if constexpr (!kFoldMx) return vector.to_e4m3(__frcp_rn(value));
+    const int byte = mx_scale_byte(max_over_lanes(vector_amax, kMxBlock / kVector), floor_);
+    return fold_vector(vector.to_e4m3(mx_reciprocal(byte)), byte, byte_);
+  }
+
+ private:
+  const int byte_;
+  const bool floor_;
+};
 
 }  // namespace g8::quantize

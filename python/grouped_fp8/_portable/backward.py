@@ -34,7 +34,8 @@ def quantize_transposed(
     padded_rows: int,
     is_weight: bool,
     with_rows: bool,
-    held_scale: Tensor | None,
+    held_scale: Tensor | None = None,
+    column_maxima: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     results = empty_transposed(x, len(spans), recipe, fold, padded_rows, with_rows)
     data, scale, transposed, transposed_scale = results
@@ -69,6 +70,10 @@ def quantize_transposed(
         ):
             result.copy_(value)
     return results
+
+
+def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return *quantize_weight(w, recipe, rounding, fold), w.abs().amax(1).float().contiguous()
 
 
 def _for_each_group(spans: Tensor, out: Tensor, compute: Callable[[int, slice, slice], Tensor]) -> Tensor:

@@ -1,0 +1,99 @@
+// One scale a row for a trainable weight, noting each column's maximum on the way. That spares the backward
+// pass, which scales by column, one of its two reads of the weight.
+#include <algorithm>
+
+#include "kernels/fp8_rows.cuh"
+#include "kernels/quantize/vectors.cuh"
+
+namespace g8 {
+namespace quantize {
+
+constexpr int kWeightThreads = kMaxNotedColumns / (kVector * kVectorsPerThread);
+constexpr int kWeightWaves = 4;
+constexpr int kMinRunRows = 8;
+constexpr int kStagedWarpWords = kWarp * (kVector + 1);
+
+// Goes through shared memory, so that a warp's atomics fall on adjacent words.
+__device__ __forceinline__ void raise_maxima(const Vector& own, uint32_t* staged, uint32_t* maxima,
+                                             int columns) {
+  const int lane = threadIdx.x % kWarp;
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) staged[lane * (kVector + 1) + i] = __float_as_uint(own.values[i]);
+  __syncwarp();
+  for (int column = lane; column < min(columns, kWarp * kVector); column += kWarp) {
+    atomicMax(maxima + column, staged[column + column / kVector]);
+  }
+}
+
+// A block takes a run of one slab's rows, one at a time.
+template <class Input, bool kFoldMx>
+__global__ void __launch_bounds__(kWeightThreads, 1)
+    weight_rows_kernel(const __grid_constant__ QuantizeArgs args, int slab_rows, int run_rows,
+                       uint32_t* column_amax) {
+  extern __shared__ uint32_t staged[];
+  await_earlier_kernels();
+  const int first = blockIdx.y * slab_rows + blockIdx.x * run_rows;
+  const int end = min(first + run_rows, (blockIdx.y + 1) * slab_rows);
+  const auto column = [&](int i) { return (i * blockDim.x + threadIdx.x) * kVector; };
+  Input next[kVectorsPerThread];
+  const auto fetch = [&](int row) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) next[i].load(args, row, column(i), row < end);
+  };
+
+  Vector maxima[kVectorsPerThread] = {};
+  fetch(first);
+#pragma unroll 1
+  for (int row = first; row < end; ++row) {
+    Vector vectors[kVectorsPerThread];
+    uint32_t vector_amax[kVectorsPerThread], amax = 0;
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) vectors[i] = next[i].activate(Activation::kNone);
+    fetch(row + 1);
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      vector_amax[i] = vectors[i].amax_bits();
+      amax = max(amax, vector_amax[i]);
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) {
+        maxima[i].values[j] = max_or_nan(maxima[i].values[j], fabsf(vectors[i].values[j]));
+      }
+    }
+    const RowScale<kFoldMx> scale(max_over_block(amax), args);
+    __syncthreads();  // the next row's reduction reuses the same shared memory
+    if (threadIdx.x == 0) static_cast<float*>(args.scale.data)[row] = scale.value;
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      store_fp8_vector(args.data, row, column(i), args.columns, scale.encode(vectors[i], vector_amax[i]));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const int warp_start = column(i) - threadIdx.x % kWarp * kVector;
+    raise_maxima(maxima[i], staged + threadIdx.x / kWarp * kStagedWarpWords,
+                 column_amax + int64_t{blockIdx.y} * args.columns + warp_start, args.columns - warp_start);
+  }
+}
+
+}  // namespace quantize
+
+void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uint32_t* column_amax,
+                          int sm_count, cudaStream_t stream) {
+  using namespace quantize;
+  const int threads = round_up(ceil_div(args.columns, kVector * kVectorsPerThread), kWarp);
+  const int slab_rows = args.rows / slabs;
+  const int run_rows =
+      std::max(kMinRunRows, ceil_div(args.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
+  LaunchShape shape{ceil_div(slab_rows, run_rows), dim3(threads), threads / kWarp * kStagedWarpWords * 4};
+  shape.groups = slabs;
+  check_cuda(cudaMemsetAsync(column_amax, 0, sizeof(uint32_t) * slabs * args.columns, stream),
+             "clearing the maxima");
+  dispatch_element(args.dtype, [&](auto element) {
+    using In = Input<decltype(element), false>;
+    launch(fold_mx ? weight_rows_kernel<In, true> : weight_rows_kernel<In, false>, shape, stream, args,
+           slab_rows, run_rows, column_amax);
+  });
+}
+
+}  // namespace g8
