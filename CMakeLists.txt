@@ -26,12 +26,13 @@ function(g8_layer target layer)
   target_include_directories(${target} PUBLIC "${root}")
 endfunction()
 
-# Shared, so that the Python module and the operators see the same overrides.
-add_library(grouped_fp8_core SHARED csrc/core/checks.cpp csrc/core/cost_model.cpp csrc/core/planner.cpp)
+# Shared, so that the Python module and the operators see the same overrides and tuning table.
+add_library(grouped_fp8_core SHARED csrc/core/checks.cpp csrc/core/cost_model.cpp csrc/core/planner.cpp
+                                    csrc/core/tuning.cpp)
 g8_layer(grouped_fp8_core core)
 
 g8_find_pybind11()
-pybind11_add_module(_core NO_EXTRAS csrc/bindings/core_module.cpp)
+pybind11_add_module(_core NO_EXTRAS csrc/bindings/core_module.cpp csrc/bindings/core_planning.cpp)
 target_link_libraries(_core PRIVATE grouped_fp8_core)
 install(TARGETS grouped_fp8_core _core LIBRARY DESTINATION .)
 

@@ -14,22 +14,20 @@ import grouped_fp8 as g8
 from . import report
 from .bandwidth import race_bandwidth
 from .contenders import CONTENDERS
-from .gemm import race_peers, race_tiles
+from .gemm import race_peers
 from .host import time_host
-from .problems import HERE, read_shapes
+from .problems import HERE, ROUTINGS, read_problems
 
 PARTS = ("gemm", "bandwidth", "host")
-ROUTINGS = ("uniform", "skewed")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--shapes", type=Path, default=HERE / "shapes.csv", help="a file laid out as bench/shapes.csv")
     parser.add_argument("--suites", nargs="+", choices=report.SUITES, default=report.SUITES)
-    parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders to race")
-    parser.add_argument("--tiles", action="store_true", help="race our configurations against each other instead")
     parser.add_argument("--output", type=Path, help="the JSON file (default: bench/results/<GPU>.json)")
     return parser.parse_args()
 
@@ -48,33 +46,32 @@ def main() -> None:
     for name in sorted(set(arguments.only) - set(names)):
         print(f"{name} is left out: {CONTENDERS[name].package} is not installed", file=sys.stderr)
     gpu = torch.cuda.get_device_name()
-    output = arguments.output or HERE / "results" / f"{gpu.split()[1].lower()}{'-tiles' * arguments.tiles}.json"
+    output = arguments.output or HERE / "results" / f"{gpu.split()[1].lower()}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
     results: report.Results = {"gpu": gpu, "versions": versions(names), "gemm": []}
-    shapes = [shape for shape in read_shapes(arguments.shapes) if shape.suite in arguments.suites]
+    shapes = [shape for shape in read_problems(arguments.shapes) if shape.suite in arguments.suites]
     for routing in arguments.routing if "gemm" in arguments.parts else []:
         for shape in shapes:
             if shape.G == 1 and routing != arguments.routing[0]:
                 continue
             print(routing, shape, file=sys.stderr)
-            times = (race_tiles if arguments.tiles else race_peers)(shape, routing, names)
+            times = race_peers(shape, routing, names)
             tile = g8.plan(shape.M, shape.N, shape.K, shape.G).name
             results["gemm"].append({**asdict(shape), "routing": routing, "rowwise_tile": tile, "us": times})
             output.write_text(json.dumps(results) + "\n")
             torch.cuda.empty_cache()
-    if "bandwidth" in arguments.parts and not arguments.tiles:
+    if "bandwidth" in arguments.parts:
         results["bandwidth"] = race_bandwidth()
-    if "host" in arguments.parts and not arguments.tiles:
+    if "host" in arguments.parts:
         results["host"] = time_host(names)
 
     output.write_text(json.dumps(results) + "\n")
     print(report.tables(results))
-    if not arguments.tiles:
-        output.with_suffix(".md").write_text(report.tables(results))
-        if results["gemm"]:
-            report.plot(results, output.with_suffix(".png"))
+    output.with_suffix(".md").write_text(report.tables(results))
+    if results["gemm"]:
+        report.plot(results, output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

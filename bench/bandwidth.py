@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import grouped_fp8 as g8
-
-from .problems import Shape, draw_sizes
-from .timing import Graph, race
+from grouped_fp8._tools.shapes import Shape
+from grouped_fp8._tools.timing import Graph, race
+from grouped_fp8._tools.workload import random_routing
 
 SIZES = ((16384, 5120), (65536, 1536))
 _INPUTS = 4  # rotated, so that L2 is cold
@@ -26,7 +26,7 @@ def _bytes(*values: Tensor | g8.QuantizedTensor) -> int:
 
 def _race_size(rows: int, columns: int) -> dict[str, float]:
     inputs = [torch.randn(rows, columns, dtype=torch.bfloat16, device="cuda") for _ in range(_INPUTS)]
-    offs = draw_sizes(Shape("", "", _GROUPS, rows, 0, 0), "uniform", 0).cumsum(0).int().cuda()
+    offs = random_routing(Shape("", _GROUPS, rows, 0, 0), 0).cumsum(0).int().cuda()
     mx = [g8.quantize(x, "mxfp8") for x in inputs]
     padded = [g8.pad_groups(x, offs)[0] for x in inputs]
     graphs, moved = {}, {}

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 import grouped_fp8 as g8
-
-from .problems import Call
+from grouped_fp8._tools.workload import Call
 
 _DEEPGEMM_ROWS = 128
 
@@ -33,10 +32,8 @@ class Contender:
 
 
 def _ours(recipe: g8.Recipe, call: Call) -> Runner:
-    x, w = call.operands.quantized(recipe.name)
-    if recipe.fold:
-        # Both are folded ahead of time, as every contender's operands are quantized ahead of time.
-        x, w = call.operands.folded
+    # Folding is done ahead of time, as every contender's quantization is.
+    x, w = call.operands.quantized(recipe)
     return Runner(lambda: g8.grouped_linear(x, w, call.offs, recipe=recipe))
 
 
@@ -48,7 +45,7 @@ def _torch_bf16(call: Call) -> Runner:
 
 
 def _torch_fp8(fast: bool, call: Call) -> Runner:
-    x, w = call.operands.quantized("rowwise")
+    x, w = call.operands.quantized(g8.Recipe("rowwise"))
     if call.shape.G == 1:
         dense = (x.data, w.data[0].T, x.scale[:, None], w.scale)
         return Runner(lambda: torch._scaled_mm(*dense, out_dtype=torch.bfloat16, use_fast_accum=fast))
@@ -59,14 +56,14 @@ def _torch_fp8(fast: bool, call: Call) -> Runner:
 def _mslk(call: Call) -> Runner:
     import mslk  # noqa: F401  (registers the operator)
 
-    x, w = call.operands.quantized("rowwise")
+    x, w = call.operands.quantized(g8.Recipe("rowwise"))
     operator = torch.ops.mslk.f8f8bf16_rowwise_grouped_stacked
     return Runner(lambda: operator(x.data, w.data, x.scale, w.scale, call.sizes))
 
 
 def _deepgemm_runner(call: Call, starts: list[int], shape: tuple[int, ...], gemm: Callable[..., None]) -> Runner:
     """Places each group at its row of `starts` in a padded tensor, outside the timing."""
-    x, w = call.operands.quantized("blockwise")
+    x, w = call.operands.quantized(g8.Recipe("blockwise"))
     rows = torch.cat([torch.arange(start, start + size) for start, size in zip(starts, call.host_sizes, strict=True)])
     rows = rows.cuda()
 
@@ -119,14 +116,14 @@ def _deepgemm_masked(call: Call) -> Runner | None:
 def _torchao_mx(call: Call) -> Runner:
     from torchao.prototype.moe_training.mxfp8_grouped_mm import _emulated_mxfp8_scaled_grouped_mm_2d_3d as emulated
 
-    x, w = call.operands.quantized("mxfp8")
+    x, w = call.operands.quantized(g8.Recipe("mxfp8"))
     return Runner(lambda: emulated(x.data, x.scale, w.data, w.scale, call.offs))
 
 
 def _dequantize_then_bf16(call: Call) -> Runner:
     from .triton_kernels import dequantize_mx
 
-    x, w = call.operands.quantized("mxfp8")
+    x, w = call.operands.quantized(g8.Recipe("mxfp8"))
     return Runner(lambda: torch._grouped_mm(dequantize_mx(x), dequantize_mx(w).mT, call.offs))
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import torch
 
 import grouped_fp8 as g8
+from grouped_fp8._tools.shapes import Shape
+from grouped_fp8._tools.workload import Call, Operands, random_routing
 
 from .contenders import CONTENDERS
-from .problems import Call, Operands, Shape, draw_sizes
 
 _CALLS = 300  # few enough that the launch queue never fills
 _ROUNDS = 15
@@ -27,8 +28,8 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 
 def time_host(names: list[str]) -> dict[str, float]:
-    shape = Shape("", "", 16, 64, 256, 512)
-    call = Call(shape, Operands(shape), draw_sizes(shape, "uniform", 0))
+    shape = Shape("", 16, 64, 256, 512)
+    call = Call(Operands(shape), random_routing(shape, 0))
     x, w = call.operands.quantized("rowwise")
     calls: dict[str, Callable[[], object]] = {
         "operator": lambda: torch.ops.grouped_fp8.grouped_gemm(x.data, w.data, x.scale, w.scale, call.offs, "rowwise"),

@@ -15,21 +15,22 @@ import torch
 from torch import Tensor
 
 import grouped_fp8 as g8
+from grouped_fp8._tools.timing import Queued, race
+from grouped_fp8._tools.workload import Operands
 
-from .problems import HERE, Operands, Shape, draw_sizes
+from .problems import HERE, ROUTINGS, Problem
 from .report import table
-from .timing import Queued, race
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 SHAPES = [
-    Shape("main", "", 4, 16384, 8192, 5120),
-    Shape("main", "", 8, 32768, 2048, 7168),
-    Shape("main", "", 8, 128000, 2048, 7168),
-    Shape("main", "", 16, 32768, 1536, 2048),
-    *(Shape("more", "", groups, rows, 8192, 5120) for groups in (1, 2) for rows in (32768, 128000)),
-    *(Shape("more", "", 4, rows, 2048, 7168) for rows in (32768, 128000)),
-    Shape("more", "", 128, 32768, 1536, 2048),
+    Problem("", 4, 16384, 8192, 5120, "main"),
+    Problem("", 8, 32768, 2048, 7168, "main"),
+    Problem("", 8, 128000, 2048, 7168, "main"),
+    Problem("", 16, 32768, 1536, 2048, "main"),
+    *(Problem("", groups, rows, 8192, 5120, "more") for groups in (1, 2) for rows in (32768, 128000)),
+    *(Problem("", 4, rows, 2048, 7168, "more") for rows in (32768, 128000)),
+    Problem("", 128, 32768, 1536, 2048, "more"),
 ]
 RECIPES: dict[str, dict[str, Any]] = {
     "rowwise": {"name": "rowwise"},
@@ -68,11 +69,11 @@ def _our_layers(alignments: list[int], compiled: bool) -> dict[str, Layer]:
 class Step:
     """One problem's tensors. Peers get group ends rounded as they need them, and are not charged for that."""
 
-    def __init__(self, shape: Shape, routing: str) -> None:
+    def __init__(self, shape: Problem, routing: str) -> None:
         operands = Operands(shape)
         self.x, self.w = operands.x.requires_grad_(), operands.w.requires_grad_()
-        self.dy = torch.randn(shape.M, shape.N, dtype=torch.bfloat16, device="cuda")
-        self.sizes = draw_sizes(shape, routing, 0)
+        self.dy = operands.dy
+        self.sizes = ROUTINGS[routing](shape, 0)
         self.offs = self.sizes.cumsum(0).int().cuda()
         self.aligned_offs = (self.offs + _PEER_ALIGNMENT // 2) // _PEER_ALIGNMENT * _PEER_ALIGNMENT
 
@@ -102,7 +103,7 @@ class Step:
 
 
 def measure(
-    shape: Shape, routing: str, ours: dict[str, Layer], peers: dict[str, Layer], alignments: list[int]
+    shape: Problem, routing: str, ours: dict[str, Layer], peers: dict[str, Layer], alignments: list[int]
 ) -> dict[str, Any]:
     step = Step(shape, routing)
     entries = {name: (layer, step.aligned_offs) for name, layer in peers.items()}
@@ -171,7 +172,7 @@ def main() -> None:
     )
     parser.add_argument("--compile", action="store_true", help="compile our layers too; torchao's always are")
     parser.add_argument("--no-torchao", action="store_true", help="saves minutes of compiling")
-    parser.add_argument("--routing", nargs="+", choices=("uniform", "skewed"), default=["uniform", "skewed"])
+    parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-training.json")
     arguments = parser.parse_args()
     if not torch.cuda.is_available() or g8.backend("cuda") == "portable":

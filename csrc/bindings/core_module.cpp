@@ -6,7 +6,6 @@
 
 #include "core/checks.h"
 #include "core/errors.h"
-#include "core/planner.h"
 
 namespace py = pybind11;
 
@@ -61,40 +60,10 @@ void bind_checks(py::module_& module) {
                 int64_t columns) { check_reblock(info(source), info(offs), slabs, rows, columns); });
 }
 
-py::dict plan(int64_t m, int64_t n, int64_t k, int64_t groups, std::string_view recipe, bool fast_accum,
-              const Gpu& gpu) {
-  check_problem("plan", m, n, k, groups);
-  const Scaling scaling = scaling_for("plan", recipe_named("plan", recipe), fast_accum);
-  const Plan plan =
-      make_plan({int(m), int(n), int(k), int(groups), Grouping::kOffsets, scaling}, gpu, current_overrides());
-  const TileConfig& tile = kTiles[plan.tile];
-  using namespace py::literals;
-  return py::dict("name"_a = tile.name, "features"_a = tile.features, "tokens"_a = plan.schedule.token_limit,
-                  "cluster"_a = tile.cluster, "stages"_a = plan.shared.stages, "blocks"_a = plan.blocks);
-}
-
-void bind_planner(py::module_& module) {
-  py::class_<Gpu>(module, "Gpu").def(py::init<int, int, double>());
-  module.def("named_gpu", named_gpu);
-  module.def("check_plan",
-             [](int64_t m, int64_t n, int64_t k, int64_t groups) { check_problem("plan", m, n, k, groups); });
-  module.def("plan", plan);
-  module.def("tile_names", [] {
-    std::vector<std::string> names;
-    for (const TileConfig& tile : kTiles) names.push_back(tile.name);
-    return names;
-  });
-  module.def("overrides", [] {
-    const Overrides overrides = current_overrides();
-    return std::pair(overrides.tile ? OptionalName(kTiles[*overrides.tile].name) : std::nullopt,
-                     overrides.sm_limit);
-  });
-  module.def("set_overrides", [](OptionalName config, int sm_limit) {
-    set_overrides({config ? std::optional(tile_named(*config)) : std::nullopt, sm_limit});
-  });
-}
-
 }  // namespace
+
+void bind_planning(py::module_& module);
+
 }  // namespace g8
 
 PYBIND11_MODULE(_core, module) {
@@ -108,5 +77,5 @@ PYBIND11_MODULE(_core, module) {
   module.attr("MAX_GROUPS") = g8::kMaxGroups;
   module.attr("MAX_NOTED_COLUMNS") = g8::kMaxNotedColumns;
   g8::bind_checks(module);
-  g8::bind_planner(module);
+  g8::bind_planning(module);
 }

@@ -90,10 +90,11 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
 
 // For each group, a's columns times the transpose of b's. Both come from _quantize_transposed.
 Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                      const Tensor& spans, const std::string& recipe, ScalarType out_dtype) {
+                      const Tensor& spans, int64_t summed_rows, const std::string& recipe,
+                      ScalarType out_dtype) {
   if (!has_kernels(a)) {
-    return std::get<0>(
-        call_portable<Tensor>("_group_products", a, b, a_scale, b_scale, spans, recipe, out_dtype));
+    return std::get<0>(call_portable<Tensor>("_group_products", a, b, a_scale, b_scale, spans, summed_rows,
+                                             recipe, out_dtype));
   }
   const char* function = "the weight gradient";
   const int64_t groups = spans.size(0), rows = a.size(0), n = b.size(0), depth = a.size(1);
@@ -101,13 +102,8 @@ Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, c
   const CudaCall call(a);
   const Tensor out = empty_dense(a, {groups, rows, n}, out_dtype);
   GemmArgs args{};
-  args.problem = {int(groups * rows),
-                  int(n),
-                  int(ceil_div(depth, groups)),
-                  int(groups),
-                  Grouping::kUniform,
-                  scaling_for(function, recipe_named(function, recipe), false),
-                  true};
+  args.problem = problem_named(function, "wgrad", summed_rows, rows, n, groups,
+                               scaling_for(function, recipe_named(function, recipe), false));
   args.groups = {Grouping::kUniform, args.problem.groups, args.problem.m};
   args.x = {a.data_ptr(), a.stride(0)};
   args.w = {b.data_ptr(), b.stride(0)};

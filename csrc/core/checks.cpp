@@ -210,6 +210,23 @@ void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_
   check_range(function, "K", k, 1, kMaxExtent);
 }
 
+Problem problem_named(const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
+                      int64_t groups, Scaling scaling) {
+  check_problem(function, m, n, k, groups);
+  const auto grouped = [&](Grouping grouping) {
+    return Problem{int(m), int(n), int(k), int(groups), grouping, scaling};
+  };
+  if (layout == "stacked") return grouped(Grouping::kOffsets);
+  if (layout == "masked") return grouped(Grouping::kMasked);
+  if (layout == "dense" && groups != 1) refuse(function, "the dense layout has one group, got G = ", groups);
+  if (layout == "batched" || layout == "dense") return grouped(Grouping::kUniform);
+  if (layout != "wgrad") {
+    refuse(function, "layout must be 'stacked', 'masked', 'batched', 'dense' or 'wgrad', got '", layout, "'");
+  }
+  check_range(function, "G times N", groups * n, 1, kMaxExtent);
+  return gradient_problem(m, n, k, groups, scaling == Scaling::kRowFast ? Scaling::kRowPrecise : scaling);
+}
+
 Problem check_gemm(const GemmCall& call) {
   const char* function = "grouped_gemm";
   const TensorInfo &a = call.a, &b = call.b;

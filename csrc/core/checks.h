@@ -26,6 +26,10 @@ Recipe recipe_named(const char* function, std::string_view name);
 Scaling scaling_for(const char* function, Recipe recipe, bool fast_accum);
 void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_t groups);
 
+// A call as users describe it: by a layout's name, and by the forward pass's sizes even for "wgrad".
+Problem problem_named(const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
+                      int64_t groups, Scaling scaling);
+
 struct GemmCall {
   TensorInfo a, b, a_scale, b_scale;
   OptionalInfo offs, sizes, bias, out;

@@ -5,17 +5,40 @@
 
 namespace g8 {
 
-// What is known, or to be expected, of the groups. Their sizes live on the device.
-struct Routing {
-  double active_groups;
-  double mean_rows;  // of an active group
-  double spread;     // the standard deviation of those rows
+struct Costs {
+#define G8_COST(name, value) double name = value;
+#include "core/costs.def"
+#undef G8_COST
 };
 
-Routing expected_routing(const Problem& problem);
+inline constexpr Costs kFittedCosts;
 
-// In SM cycles.
-double estimate_cycles(const Problem& problem, const Routing& routing, const Gpu& gpu, int sm_count,
-                       const Plan& plan);
+class CostModel {
+ public:
+  CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs);
+
+  // In SM cycles.
+  double cycles(const Plan& plan) const;
+
+ private:
+  // The time for 128 of K in one tile.
+  struct SliceCost {
+    double fixed;
+    double per_token;
+  };
+
+  double tiles_per_group(double limit) const;
+
+  const Problem& problem_;
+  const Costs& costs_;
+  double per_sm_;
+  double cycles_per_byte_;
+  // Group sizes live on the device, so these are what is to be expected of them.
+  double active_groups_;
+  double mean_rows_;  // of an active group
+  double spread_;     // the standard deviation of those rows
+  SliceCost narrow_;
+  SliceCost wide_;
+};
 
 }  // namespace g8

@@ -6,6 +6,7 @@
 
 #include "core/cost_model.h"
 #include "core/errors.h"
+#include "core/tuning.h"
 
 namespace g8 {
 namespace {
@@ -14,12 +15,12 @@ constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
 constexpr int kBandFeatures = 2048;
 constexpr int kMinStages = 2;
 
-// Tile + 1 above the SM limit, in one word so that a reader never sees half of a change.
+// Tokens, tile + 1 and the SM limit, in one word so that a reader never sees half of a change.
 std::atomic<uint64_t> packed_overrides{0};
 
 // Nothing if the tile cannot run on this many SMs.
-std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, TileId id,
-                            int token_limit) {
+std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, Choice choice) {
+  const auto [id, token_limit] = choice;
   const TileConfig& tile = kTiles[id];
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
@@ -45,32 +46,67 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 
 // The next narrower cut worth costing, or 0. Narrower tiles give a small problem enough of them for all the
 // SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
-int next_limit(const Problem& problem, const Routing& routing, const TileConfig& tile, int limit) {
+int next_limit(const Problem& problem, const TileConfig& tile, int limit) {
   if (limit <= kMmaRows) return 0;
   const int step = token_step(tile, problem.scaling, problem.sums_groups);
-  if (routing.spread == 0 && step < kMmaRows && limit > tile.tokens * 3 / 4) return limit - step;
+  if (knows_sizes(problem) && step < kMmaRows && limit > tile.tokens * 3 / 4) return limit - step;
   return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
+}
+
+template <class Visit>
+void for_each_plan(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<TileId> only,
+                   Visit visit) {
+  for (int index = 0; index < kTileCount; ++index) {
+    const TileId id = static_cast<TileId>(index);
+    const TileConfig& tile = kTiles[id];
+    if (only.value_or(id) != id || !can_run(tile, problem)) continue;
+    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, tile, limit)) {
+      if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, {id, limit})) visit(*plan);
+    }
+  }
+}
+
+std::optional<Plan> cheapest_plan(const Problem& problem, const Gpu& gpu, int sm_count,
+                                  std::optional<TileId> only) {
+  const CostModel model(problem, gpu, sm_count, kFittedCosts);
+  std::optional<Plan> best;
+  double best_cycles = std::numeric_limits<double>::infinity();
+  for_each_plan(problem, gpu, sm_count, only, [&](const Plan& plan) {
+    const double cycles = model.cycles(plan);
+    if (cycles < best_cycles) best = plan, best_cycles = cycles;
+  });
+  return best;
+}
+
+std::optional<Plan> tuned_plan(const Problem& problem, const Gpu& gpu) {
+  const std::optional<Choice> choice = tuned_choice(gpu.name, problem);
+  std::optional<Plan> plan = choice ? lay_out(problem, gpu, gpu.sm_count, *choice) : std::nullopt;
+  if (plan) plan->tuned = true;
+  return plan;
 }
 
 }  // namespace
 
 Gpu named_gpu(std::string_view name) {
-  if (name == "H100") return {132, 233472, 3352e9 / 1980e6};
-  if (name == "H200") return {132, 233472, 4814e9 / 1980e6};
+  if (name == "H100") return {"NVIDIA H100 80GB HBM3", 132, 233472, 3352e9 / 1980e6};
+  if (name == "H200") return {"NVIDIA H200", 132, 233472, 4814e9 / 1980e6};
   refuse("plan", "gpu must be one that has kernels, 'H100' or 'H200', got '", name, "'");
 }
 
 Overrides current_overrides() {
   const uint64_t packed = packed_overrides.load(std::memory_order_relaxed);
   Overrides overrides;
-  if (packed >> 32) overrides.tile = static_cast<TileId>((packed >> 32) - 1);
+  if (const uint8_t tile = packed >> 32) overrides.tile = static_cast<TileId>(tile - 1);
+  overrides.tokens = packed >> 40;
   overrides.sm_limit = static_cast<uint32_t>(packed);
   return overrides;
 }
 
 void set_overrides(const Overrides& overrides) {
   const uint64_t tile = overrides.tile ? *overrides.tile + 1 : 0;
-  packed_overrides.store(tile << 32 | static_cast<uint32_t>(overrides.sm_limit), std::memory_order_relaxed);
+  const uint64_t tokens = overrides.tokens;
+  packed_overrides.store(tokens << 40 | tile << 32 | static_cast<uint32_t>(overrides.sm_limit),
+                         std::memory_order_relaxed);
 }
 
 TileId tile_named(std::string_view name) {
@@ -82,30 +118,33 @@ TileId tile_named(std::string_view name) {
   refuse("override", "config must be one of ", known, ", got '", name, "'");
 }
 
+std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu) {
+  std::vector<Plan> plans;
+  for_each_plan(problem, gpu, gpu.sm_count, std::nullopt, [&](const Plan& plan) { plans.push_back(plan); });
+  return plans;
+}
+
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides) {
   const int sm_count = overrides.sm_limit ? std::min(overrides.sm_limit, gpu.sm_count) : gpu.sm_count;
-  const Routing routing = expected_routing(problem);
-  const auto can_run = [&](int id) {
-    return !problem.sums_groups || can_sum_groups(kTiles[id], problem.scaling);
-  };
-  std::optional<Plan> best;
-  double best_cycles = std::numeric_limits<double>::infinity();
-  for (int id = 0; id < kTileCount; ++id) {
-    if (!can_run(id) || (overrides.tile && can_run(*overrides.tile) && id != *overrides.tile)) continue;
-    const TileConfig& tile = kTiles[id];
-    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, routing, tile, limit)) {
-      const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, static_cast<TileId>(id), limit);
-      if (!plan) break;
-      const double cycles = estimate_cycles(problem, routing, gpu, sm_count, *plan);
-      if (cycles < best_cycles) {
-        best = plan;
-        best_cycles = cycles;
-      }
+  std::optional<TileId> forced = overrides.tile;
+  if (forced && !can_run(kTiles[*forced], problem)) forced.reset();
+
+  std::optional<Plan> plan;
+  if (forced && overrides.tokens) {
+    const TileConfig& tile = kTiles[*forced];
+    if (!is_valid({*forced, overrides.tokens}, problem)) {
+      refuse("override", "tokens must be a multiple of ",
+             token_step(tile, problem.scaling, problem.sums_groups), " up to ", tile.tokens, " for ",
+             tile.name, " in this call, got ", overrides.tokens);
     }
+    plan = lay_out(problem, gpu, sm_count, {*forced, overrides.tokens});
+  } else {
+    if (!forced && sm_count == gpu.sm_count) plan = tuned_plan(problem, gpu);
+    if (!plan) plan = cheapest_plan(problem, gpu, sm_count, forced);
   }
-  if (best) return *best;
-  refuse("override", "config ", overrides.tile ? kTiles[*overrides.tile].name : "(any)", " cannot run ",
-         problem.groups, " groups on ", sm_count, " SM; raise sm_limit or leave config unset");
+  if (plan) return *plan;
+  refuse("override", "config ", forced ? kTiles[*forced].name : "(any)", " cannot run ", problem.groups,
+         " groups on ", sm_count, " SM; raise sm_limit or leave config unset");
 }
 
 }  // namespace g8

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/schedule.h"
 #include "core/tile_config.h"
@@ -13,6 +14,7 @@ namespace g8 {
 inline constexpr int kMaxDevices = 64;
 
 struct Gpu {
+  std::string name;  // as the driver gives it
   int sm_count;
   int shared_bytes_per_sm;
   double memory_bytes_per_cycle;  // DRAM bandwidth over the SM clock
@@ -24,6 +26,7 @@ Gpu named_gpu(std::string_view name);
 struct Overrides {
   std::optional<TileId> tile;
   int sm_limit = 0;  // 0 is no limit
+  int tokens = 0;    // goes with `tile`; 0 leaves it to the planner
 };
 
 // Process-wide, so that they also reach the threads that torch runs work on.
@@ -38,10 +41,14 @@ struct Plan {
   SharedLayout shared;
   int blocks;
   bool overlap;  // may start while the kernel before it is finishing
+  bool tuned = false;
 };
 
-// A forced narrow tile does not bind a weight gradient. Throws ArgumentError if a forced tile cannot run
-// within the SM limit.
+// Every plan that the cost model chooses among.
+std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu);
+
+// A forced tile comes first, but binds only the problems that it can run. The tuning table comes next, unless
+// there is an SM limit. Throws ArgumentError if what is forced does not fit.
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides = {});
 
 }  // namespace g8

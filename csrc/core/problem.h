@@ -64,4 +64,25 @@ struct Problem {
   bool sums_groups = false;
 };
 
+// Otherwise the groups' rows of the output are known only on the device.
+constexpr bool knows_sizes(const Problem& problem) {
+  return problem.grouping == Grouping::kUniform || problem.groups == 1;
+}
+
+// The weight gradient [groups, n, k] of a call on m rows.
+constexpr Problem gradient_problem(int64_t m, int n, int k, int groups, Scaling scaling) {
+  const int mean_rows = m ? ceil_div(m, groups) : 1;
+  return {groups * n, k, mean_rows, groups, Grouping::kUniform, scaling, true};
+}
+
+// The kinds of call that planning tells apart. Any call on one group is dense.
+enum class Layout { kStacked, kMasked, kBatched, kDense, kWeightGradient };
+
+constexpr Layout layout_of(const Problem& problem) {
+  if (problem.sums_groups) return Layout::kWeightGradient;
+  if (problem.groups == 1) return Layout::kDense;
+  if (problem.grouping == Grouping::kMasked) return Layout::kMasked;
+  return problem.grouping == Grouping::kUniform ? Layout::kBatched : Layout::kStacked;
+}
+
 }  // namespace g8

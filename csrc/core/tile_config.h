@@ -60,6 +60,22 @@ constexpr int token_step(const TileConfig& tile, Scaling scaling, bool sums_grou
   return sums_groups || has_tokens_on_rows(tile, scaling, false) ? kMmaRows : smaller(tile.token_box(), 16);
 }
 
+// What the planner and the tuner choose.
+struct Choice {
+  TileId tile;
+  int tokens;  // the widest that a group's tiles are cut
+};
+
+constexpr bool can_run(const TileConfig& tile, const Problem& problem) {
+  return !problem.sums_groups || can_sum_groups(tile, problem.scaling);
+}
+
+constexpr bool is_valid(const Choice& choice, const Problem& problem) {
+  const TileConfig& tile = kTiles[choice.tile];
+  return can_run(tile, problem) && choice.tokens > 0 && choice.tokens <= tile.tokens &&
+         choice.tokens % token_step(tile, problem.scaling, problem.sums_groups) == 0;
+}
+
 // One pipeline stage is `slices` runs of K, each with its own weights, tokens and scales.
 struct StageShape {
   int slices;

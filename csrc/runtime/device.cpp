@@ -21,7 +21,9 @@ Device query(int index) {
   };
   const double memory_bytes =
       2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-  const Gpu gpu{attribute(cudaDevAttrMultiProcessorCount),
+  cudaDeviceProp properties;
+  check_cuda(cudaGetDeviceProperties(&properties, index), "reading the GPU's name");
+  const Gpu gpu{properties.name, attribute(cudaDevAttrMultiProcessorCount),
                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
                 memory_bytes / attribute(cudaDevAttrClockRate)};
   return {gpu, attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&

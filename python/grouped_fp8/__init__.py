@@ -9,6 +9,8 @@ from ._planning import Plan, configs, override, plan
 from ._quantize import quantize, quantize_weight
 from ._recipe import Recipe
 from ._tensor import QuantizedTensor
+from ._tuning import load_from_environment as _load_from_environment
+from ._tuning import load_tuning
 
 __version__ = "0.1.0"
 
@@ -22,6 +24,7 @@ __all__ = [
     "configs",
     "from_blocked",
     "grouped_linear",
+    "load_tuning",
     "override",
     "pad_groups",
     "plan",
@@ -30,3 +33,5 @@ __all__ = [
     "to_blocked",
     "unpad_groups",
 ]
+
+_load_from_environment()

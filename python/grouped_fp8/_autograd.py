@@ -15,6 +15,7 @@ from ._operands import (
     fp8_weight,
     fp8_weight_and_maxima,
     group_alignment,
+    row_count,
 )
 from ._recipe import Recipe, kernel_recipe
 from ._tensor import QuantizedTensor, wrap
@@ -54,7 +55,7 @@ def _in_order(gradient: Tensor, order: tuple[int, ...]) -> Tensor:
     return gradient.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-def _weight_gradient(dy: tuple[Tensor, ...], x: tuple[Tensor, ...], spans: Tensor, ctx: Any) -> Tensor:
+def _weight_gradient(dy: tuple[Tensor, ...], x: tuple[Tensor, ...], spans: Tensor, rows: int, ctx: Any) -> Tensor:
     # Swapping the operands writes a transposed weight's gradient in its own order.
     swapped = ctx.weight_order[-1] == 1
     a, b = (x, dy) if swapped else (dy, x)
@@ -62,7 +63,7 @@ def _weight_gradient(dy: tuple[Tensor, ...], x: tuple[Tensor, ...], spans: Tenso
         gradient = _backward_ops.group_products_bf16(a[0], b[0], spans, ctx.weight_dtype)
     else:
         gradient = _backward_ops.group_products(
-            a[0], b[0], a[1], b[1], spans, kernel_recipe(ctx.recipe), ctx.weight_dtype
+            a[0], b[0], a[1], b[1], spans, rows, kernel_recipe(ctx.recipe), ctx.weight_dtype
         )
     return _in_order(gradient.mT if swapped else gradient, ctx.weight_order)
 
@@ -121,10 +122,10 @@ class _GroupedLinear(torch.autograd.Function):
         dx = dw = dbias = by_rows = None
         if wants_dw:
             if recipe.wgrad_bf16:
-                dw = _weight_gradient((dy.to(torch.bfloat16),), tuple(kept), spans, ctx)
+                dw = _weight_gradient((dy.to(torch.bfloat16),), tuple(kept), spans, row_count(dy), ctx)
             else:
                 by_rows, transposed = fp8_both_ways(dy, spans, recipe, wants_dx)
-                dw = _weight_gradient(transposed, tuple(kept), spans, ctx)
+                dw = _weight_gradient(transposed, tuple(kept), spans, row_count(dy), ctx)
                 del transposed
         if wants_dx:
             a = fp8_activation(dy, recipe, offs, sizes) if by_rows is None else by_rows

@@ -48,14 +48,21 @@ def _(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor,
 
 
 @define(
-    "_group_products(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor spans, str recipe, "
+    "_group_products(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor spans, SymInt rows, str recipe, "
     "ScalarType out_dtype) -> Tensor",
     backward.group_products,
 )
 def _(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, spans: Tensor, recipe: str, out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    spans: Tensor,
+    rows: int,
+    recipe: str,
+    out_dtype: torch.dtype,
 ) -> Tensor:
-    """a @ b^T over each group's columns of two transposed copies."""
+    """a @ b^T over each group's columns of two transposed copies, which `rows` rows went into."""
     return a.new_empty(spans.shape[0], a.shape[0], b.shape[0], dtype=out_dtype)
 
 

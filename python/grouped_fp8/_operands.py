@@ -93,11 +93,14 @@ def group_alignment(recipe: Recipe) -> int:
     return math.lcm(alignment, _STAGE) if kernel_recipe(recipe) in BLOCK else alignment
 
 
+def row_count(x: Tensor) -> int:
+    return x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
+
+
 def fp8_both_ways(x: Tensor, spans: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8, Fp8]:
     """An activation quantized along its rows, if `with_rows`, and its transpose along each group's."""
     alignment = group_alignment(recipe)
-    rows = x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
-    padded_rows = round_up(rows + spans.shape[0] * (alignment - 1), _STAGE)
+    padded_rows = round_up(row_count(x) + spans.shape[0] * (alignment - 1), _STAGE)
     data, scale, transposed, transposed_scale = _backward_ops.quantize_transposed(
         x, spans, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows
     )

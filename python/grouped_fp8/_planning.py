@@ -25,7 +25,8 @@ class Plan:
     blocks: int = 0
 
 
-def _planning_target(gpu: str | None) -> _core.Gpu | None:
+def target_gpu(gpu: str | None) -> _core.Gpu | None:
+    """The named GPU, or else the current one; None if it has no kernels."""
     if gpu is not None:
         if not isinstance(gpu, str) or gpu.upper() not in ("H100", "H200", "B200"):
             raise ValueError(f"plan: gpu must be 'H100', 'H200' or 'B200', got {gpu!r}")
@@ -34,20 +35,26 @@ def _planning_target(gpu: str | None) -> _core.Gpu | None:
         return None
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     bytes_per_cycle = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / card.clock_rate
-    return _core.Gpu(card.multi_processor_count, card.shared_memory_per_multiprocessor, bytes_per_cycle)
+    return _core.Gpu(card.name, card.multi_processor_count, card.shared_memory_per_multiprocessor, bytes_per_cycle)
 
 
-def plan(M: int, N: int, K: int, G: int, recipe: Recipe | str = "rowwise", *, gpu: str | None = None) -> Plan:
-    """The tile that a stacked call would use on the current GPU, or on "H100", "H200" or "B200"."""
+def problem_for(function: str, M: int, N: int, K: int, G: int, recipe: Recipe, layout: str) -> _core.Problem:
+    return _core.Problem(function, layout, M, N, K, G, kernel_recipe(recipe), recipe.fast_accum)
+
+
+def plan(
+    M: int, N: int, K: int, G: int, recipe: Recipe | str = "rowwise", *, gpu: str | None = None, layout: str = "stacked"
+) -> Plan:
+    """The tile that a call would use on the current GPU, or on "H100", "H200" or "B200".
+
+    `layout` is "stacked", "masked", "batched", "dense", or "wgrad" for such a call's weight gradient.
+    """
     recipe = as_recipe("plan", recipe)
     for name, size in zip("MNKG", (M, N, K, G), strict=True):
         if not hasattr(size, "__index__"):
             raise TypeError(f"plan: {name} must be an integer, got {type(size).__name__}")
-    _core.check_plan(M, N, K, G)
-    target = _planning_target(gpu)
-    if target is None:
-        return Plan("portable")
-    return Plan(**_core.plan(M, N, K, G, kernel_recipe(recipe), recipe.fast_accum, target))
+    problem, target = problem_for("plan", M, N, K, G, recipe, layout), target_gpu(gpu)
+    return Plan("portable") if target is None else Plan(**_core.plan(problem, target))
 
 
 def configs() -> list[str]:
@@ -56,15 +63,22 @@ def configs() -> list[str]:
 
 
 @contextmanager
-def override(config: str | None = None, sm_limit: int | None = None) -> Iterator[None]:
-    """Forces a configuration, or keeps the GEMM to `sm_limit` SMs, in all threads. None keeps what is in force."""
+def override(config: str | None = None, sm_limit: int | None = None, *, tokens: int | None = None) -> Iterator[None]:
+    """Forces a configuration, or keeps the GEMM to `sm_limit` SMs, in all threads. None keeps what is in force.
+
+    `tokens` goes with `config`, and forces the widest that a group's tiles are cut.
+    """
     if config is not None and not isinstance(config, str):
         raise TypeError(f"override: config must be a name from configs(), got {type(config).__name__}")
-    if sm_limit is not None and not (hasattr(sm_limit, "__index__") and 0 < operator.index(sm_limit) < 2**31):
-        raise ValueError(f"override: sm_limit must be a positive integer, got {sm_limit!r}")
-    outer_config, outer_limit = _core.overrides()
-    _core.set_overrides(outer_config if config is None else config, sm_limit or outer_limit)
+    for name, value, limit in (("sm_limit", sm_limit, 2**31), ("tokens", tokens, 2**16)):
+        if value is not None and not (hasattr(value, "__index__") and 0 < operator.index(value) < limit):
+            raise ValueError(f"override: {name} must be a positive integer under {limit}, got {value!r}")
+    if tokens is not None and config is None:
+        raise ValueError("override: tokens needs a config")
+    outer = outer_config, outer_limit, outer_tokens = _core.overrides()
+    config, tokens = (outer_config, outer_tokens) if config is None else (config, tokens or 0)
+    _core.set_overrides(config, sm_limit or outer_limit, tokens)
     try:
         yield
     finally:
-        _core.set_overrides(outer_config, outer_limit)
+        _core.set_overrides(*outer)

@@ -29,7 +29,7 @@ void test_every_plan_fits_its_device() {
   std::mt19937 random(2);
   const auto up_to = [&](int bits) { return static_cast<int>(1 + random() % (1u << random() % (bits + 1))); };
   for (int draw = 0; draw < 20'000; ++draw) {
-    const Gpu gpu{draw % 2 ? 132 : 78, kH100.shared_bytes_per_sm, kH100.memory_bytes_per_cycle};
+    const Gpu gpu{"any", draw % 2 ? 132 : 78, kH100.shared_bytes_per_sm, kH100.memory_bytes_per_cycle};
     const Problem problem{up_to(30), up_to(16),          up_to(16),
                           up_to(12), Grouping::kOffsets, kScalings[random() % std::size(kScalings)]};
     Overrides overrides;

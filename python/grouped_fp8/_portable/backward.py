@@ -87,7 +87,14 @@ def _for_each_group(spans: Tensor, out: Tensor, compute: Callable[[int, slice, s
 
 
 def group_products(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, spans: Tensor, recipe: str, out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    spans: Tensor,
+    rows: int,
+    recipe: str,
+    out_dtype: torch.dtype,
 ) -> Tensor:
     def product(group: int, _: slice, columns: slice) -> Tensor:
         if recipe not in BLOCK:

@@ -1,12 +1,13 @@
-"""One expert GEMM of Llama4 Scout's shape, checked against float64 and timed against BF16."""
+"""Check one expert GEMM of Llama4 Scout's shape against float64, and time it against BF16."""
 
+import argparse
 import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from . import backend, grouped_linear, plan, quantize, quantize_weight
+from .. import backend, grouped_linear, plan, quantize, quantize_weight
 
 _REPEATS = 20
 
@@ -32,7 +33,7 @@ def _error(result: Tensor, exact: Tensor) -> float:
     return ((result - exact).norm() / exact.norm()).item()
 
 
-def demo() -> None:
+def run(_: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     has_kernels = backend(device) != "portable"
     groups, m, n, k = (16, 512, 2048, 5120) if has_kernels else (16, 128, 256, 640)

@@ -4,13 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Any, TypeVar
 
 import torch
 
 ROUNDS = 9
 PAUSE_SECONDS = 0.005
 _QUEUE_CYCLES = 1_000_000
-_CYCLES_PER_SECOND = 3e9  # generous, because the host is slower after a pause
+_CYCLES_PER_SECOND = 6e9  # generous, because the host is slower after a pause
+
+Name = TypeVar("Name")
 
 
 @cache
@@ -23,6 +26,7 @@ class Queued:
 
     def __init__(self, run: Callable[[], object], count: int = 1) -> None:
         self.run, self.count = run, count
+        run()
         start = time.perf_counter()
         run()
         self.queue_cycles = _QUEUE_CYCLES + round(min(time.perf_counter() - start, PAUSE_SECONDS) * _CYCLES_PER_SECOND)
@@ -38,12 +42,12 @@ class Queued:
 
 
 class Graph(Queued):
-    def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
+    def __init__(self, calls: Sequence[Callable[[], object]], pool: Any = None) -> None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
             calls[0]()
-            graph.capture_begin()
+            graph.capture_begin(pool)
             try:
                 for call in calls:
                     call()
@@ -53,11 +57,11 @@ class Graph(Queued):
         super().__init__(graph.replay, len(calls))
 
 
-def race(graphs: Mapping[str, Queued]) -> dict[str, float]:
+def race(graphs: Mapping[Name, Queued], rounds: int = ROUNDS, pause: float = PAUSE_SECONDS) -> dict[Name, float]:
     """Replays the contenders in turn and gives each one's median time for a call, in microseconds."""
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
+    times: dict[Name, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
         for name, graph in graphs.items():
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause)
             times[name].append(graph.microseconds())
     return {name: round(statistics.median(samples), 2) for name, samples in times.items()}

@@ -1,0 +1,87 @@
+"""Times every tile on real models' problems, for the cost model: python -m bench.sweep"""
+
+import argparse
+import csv
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import grouped_fp8 as g8
+from grouped_fp8._tools import shapes
+from grouped_fp8._tools.candidates import Trial
+from grouped_fp8._tools.shapes import Experts, Shape
+
+from .problems import HERE, ROUTINGS
+
+RECIPES = {
+    "rowwise": g8.Recipe("rowwise"),
+    "fast": g8.Recipe("rowwise", fast_accum=True),
+    "blockwise": g8.Recipe("blockwise"),
+    "mxfp8": g8.Recipe("mxfp8"),
+}
+# A shared expert is a model's dense case.
+FITTED = [
+    shapes.LLAMA4_SCOUT.sharded(tp=8),
+    shapes.LLAMA4_SCOUT.sharded(tp=2, ep=4),
+    shapes.LLAMA4_MAVERICK.sharded(tp=8),
+    Experts("llama4-shared", 1, 1, 5120, 8192).sharded(tp=2),
+    shapes.DEEPSEEK_V3.sharded(tp=8),
+    shapes.DEEPSEEK_V3.sharded(ep=32),
+    Experts("deepseek-v3-shared", 1, 1, 7168, 2048).sharded(tp=4),
+    shapes.QWEN3_30B,
+    shapes.QWEN3_30B.sharded(ep=8),
+    shapes.QWEN3_235B.sharded(tp=2, ep=4),
+]
+HELD_OUT = [
+    Experts("mixtral-8x7b", 8, 2, 4096, 14336).sharded(tp=4),
+    Experts("mixtral-8x22b", 8, 2, 6144, 16384).sharded(tp=8),
+    Experts("gpt-oss-20b", 32, 4, 2880, 2880),
+    Experts("gpt-oss-120b", 128, 4, 2880, 2880).sharded(tp=4),
+    Experts("glm-4.5", 160, 8, 5120, 1536).sharded(tp=4, ep=2),
+    Experts("glm-4.5-shared", 1, 1, 5120, 1536),
+    Experts("glm-4.5-air", 128, 8, 4096, 1408).sharded(ep=8),
+]
+# Successive models take these in turn, so that together they leave few gaps.
+_TOKENS = (
+    (1, 6, 24, 96, 256, 768, 2048, 8192, 65536),
+    (2, 8, 32, 128, 384, 1024, 3072, 16384),
+    (1, 4, 16, 64, 192, 512, 1536, 4096, 32768),
+)
+_ROUNDS = 5
+_LEAST_TRAINING_ROWS = 16  # of a mean group
+
+
+def problems() -> Iterator[tuple[Shape, str]]:
+    for index, model in enumerate(FITTED + HELD_OUT):
+        for number, shape in enumerate(model.shapes(_TOKENS[index % len(_TOKENS)])):
+            yield shape, list(ROUTINGS)[(number // 2 + number + index) % 2 if shape.G > 1 else 0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
+    parser.add_argument("--every", type=int, default=1, help="take only each n-th problem")
+    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-sweep.csv")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
+        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
+
+    with arguments.output.open("w", newline="", buffering=1) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["name", "g", "m", "n", "k", "routing", "layout", "recipe", "microseconds"])
+        for shape, routing in list(problems())[:: arguments.every]:
+            print(routing, shape, file=sys.stderr)
+            for layout in ("stacked", "wgrad")[: 2 if shape.M >= _LEAST_TRAINING_ROWS * shape.G else 1]:
+                trial = Trial(shape, layout, ROUTINGS[routing])
+                for name, recipe in RECIPES.items():
+                    if layout == "wgrad" and recipe.fast_accum:
+                        continue
+                    times = trial.times(recipe, _ROUNDS).items()
+                    cell = " ".join(f"{config}/{tokens}={us:.4g}" for (config, tokens), us in times)
+                    writer.writerow([shape.name, shape.G, shape.M, shape.N, shape.K, routing, layout, name, cell])
+                del trial
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+// The planner, the tuning table and the cost model, for grouped_fp8._core.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/checks.h"
+#include "core/cost_model.h"
+#include "core/tuning.h"
+
+namespace py = pybind11;
+
+namespace g8 {
+namespace {
+
+using NamedChoice = std::pair<std::string, int>;
+
+py::dict plan(const Problem& problem, const Gpu& gpu) {
+  const Plan plan = make_plan(problem, gpu, current_overrides());
+  const TileConfig& tile = kTiles[plan.tile];
+  using namespace py::literals;
+  return py::dict("name"_a = tile.name, "source"_a = plan.tuned ? "tuned" : "heuristic",
+                  "features"_a = tile.features, "tokens"_a = plan.schedule.token_limit,
+                  "cluster"_a = tile.cluster, "stages"_a = plan.shared.stages, "blocks"_a = plan.blocks);
+}
+
+void bind_choices(py::module_& module) {
+  py::class_<Gpu>(module, "Gpu")
+      .def(py::init<std::string, int, int, double>())
+      .def_readonly("name", &Gpu::name);
+  py::class_<Problem>(module, "Problem")
+      .def(py::init([](const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
+                       int64_t groups, std::string_view recipe, bool fast_accum) {
+        const Scaling scaling = scaling_for(function, recipe_named(function, recipe), fast_accum);
+        return problem_named(function, layout, m, n, k, groups, scaling);
+      }))
+      .def("bucket_rows", bucket_rows)
+      .def("accepts", [](const Problem& problem, std::string_view config, int tokens) {
+        return is_valid({tile_named(config), tokens}, problem);
+      });
+  module.attr("GPU_NAMES") = std::vector<std::string>{"H100", "H200"};
+  module.def("named_gpu", named_gpu);
+  module.def("plan", plan);
+  module.def("candidates", [](const Problem& problem, const Gpu& gpu) {
+    std::vector<NamedChoice> choices;
+    for (const Plan& plan : candidate_plans(problem, gpu)) {
+      choices.emplace_back(kTiles[plan.tile].name, plan.schedule.token_limit);
+    }
+    return choices;
+  });
+  module.def("tile_names", [] {
+    std::vector<std::string> names;
+    for (const TileConfig& tile : kTiles) names.push_back(tile.name);
+    return names;
+  });
+}
+
+void bind_steering(py::module_& module) {
+  module.def("overrides", [] {
+    const Overrides overrides = current_overrides();
+    return std::tuple(overrides.tile ? OptionalName(kTiles[*overrides.tile].name) : std::nullopt,
+                      overrides.sm_limit, overrides.tokens);
+  });
+  module.def("set_overrides", [](OptionalName config, int sm_limit, int tokens) {
+    set_overrides({config ? std::optional(tile_named(*config)) : std::nullopt, sm_limit, tokens});
+  });
+  module.def("set_tuning", [](const std::vector<std::tuple<std::string, Problem, std::string, int>>& rows) {
+    std::vector<TunedEntry> entries;
+    for (const auto& [gpu, problem, config, tokens] : rows) {
+      entries.push_back({gpu, problem, {tile_named(config), tokens}});
+    }
+    set_tuning(entries);
+  });
+}
+
+// For fitting the constants to measurements.
+void bind_cost_model(py::module_& module) {
+  py::class_<Costs> costs(module, "Costs");
+  costs.def(py::init<>());
+#define G8_COST(name, value) costs.def_readwrite(#name, &Costs::name);
+#include "core/costs.def"
+#undef G8_COST
+  module.def(
+      "candidate_cycles",
+      [](const std::vector<Problem>& problems, const Gpu& gpu, const Costs& costs) {
+        std::vector<double> cycles;
+        for (const Problem& problem : problems) {
+          const CostModel model(problem, gpu, gpu.sm_count, costs);
+          for (const Plan& plan : candidate_plans(problem, gpu)) cycles.push_back(model.cycles(plan));
+        }
+        return cycles;
+      },
+      py::arg("problems"), py::arg("gpu"), py::arg("costs") = kFittedCosts);
+}
+
+}  // namespace
+
+void bind_planning(py::module_& module) {
+  bind_choices(module);
+  bind_steering(module);
+  bind_cost_model(module);
+}
+
+}  // namespace g8

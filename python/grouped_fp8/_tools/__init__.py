@@ -1,0 +1,1 @@
+"""The commands behind python -m grouped_fp8, and what they share with the benchmark."""

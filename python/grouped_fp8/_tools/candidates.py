@@ -1,0 +1,124 @@
+"""Checking and timing every tile that the planner could choose for one problem."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from .. import _backward_ops, _core
+from .._linear import grouped_linear
+from .._operands import fp8_both_ways, group_alignment
+from .._planning import override, problem_for, target_gpu
+from .._recipe import Recipe, kernel_recipe
+from .._storage import ceil_div
+from .._tensor import wrap
+from .shapes import Shape
+from .timing import Graph, Queued, race
+from .workload import MIN_CALLS, Call, Operands, Routing, make_calls
+
+Choice = tuple[str, int]  # a configuration, and the widest that it cuts a group's tiles
+
+_TOLERANCE = 0.05  # of an element's size plus a typical one's; bfloat16 and fast accumulation take a fifth
+_ENOUGH_MICROSECONDS = 2000  # for one graph; a call that long has passed more than L2 holds
+_LONG_MICROSECONDS = 300
+_HOPELESS_RATIO = 2.5
+
+
+def in_slabs(routing: Routing, fill: float = 1.0) -> Routing:
+    """Routes a share of the rows, and drops what does not fit a group's slab."""
+
+    def sizes(shape: Shape, call: int) -> Tensor:
+        used = Shape(shape.name, shape.G, max(round(shape.M * fill), 1), shape.N, shape.K)
+        return routing(used, call).clamp_max(shape.M // shape.G)
+
+    return sizes
+
+
+def evenly(shape: Shape, call: int) -> Tensor:
+    return torch.full((shape.G,), shape.M // shape.G)
+
+
+def _forward(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
+    x, w = call.operands.quantized(recipe)
+    if layout == "stacked":
+        return partial(grouped_linear, x, w, call.offs, recipe=recipe)
+    slabs = (call.shape.G, -1)
+    x = wrap(x.data.unflatten(0, slabs), x.scale.unflatten(0, slabs) if x.scale.ndim else x.scale, x.recipe)
+    return partial(grouped_linear, x, w, sizes=call.sizes if layout == "masked" else None, recipe=recipe)
+
+
+def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:
+    x, dy = call.operands.x, call.operands.dy
+    spans = _backward_ops.group_spans(x, call.offs, None, group_alignment(recipe))
+    (a, a_scale), (b, b_scale) = (fp8_both_ways(operand, spans, recipe, False)[1] for operand in (dy, x))
+    operands = (a, b, a_scale, b_scale, spans, len(x), kernel_recipe(recipe), torch.bfloat16)
+    return partial(_backward_ops.group_products, *operands)
+
+
+def runner(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
+    """The GEMM alone, on operands that are quantized now."""
+    return _weight_gradient(call, recipe) if layout == "wgrad" else _forward(call, recipe, layout)
+
+
+def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """What `runner` should give, from torch's own products of the unquantized operands."""
+    shape, operands = call.shape, call.operands
+    size = (shape.G, shape.N, shape.K) if layout == "wgrad" else (shape.M, shape.N)
+    result, first = operands.x.new_zeros(size, dtype=dtype), 0
+    for group, count in enumerate(call.host_sizes):
+        rows = slice(first, first + count)
+        if count and layout == "wgrad":
+            torch.mm(operands.dy[rows].T.to(dtype), operands.x[rows].to(dtype), out=result[group])
+        elif count:
+            torch.mm(operands.x[rows].to(dtype), operands.w[group].T.to(dtype), out=result[rows])
+        first += count if layout in ("stacked", "wgrad") else shape.M // shape.G
+    return result
+
+
+def candidates(shape: Shape, recipe: Recipe, layout: str) -> list[Choice]:
+    gpu = target_gpu(None)
+    problem = problem_for("tune", shape.M, shape.N, shape.K, shape.G, recipe, layout)
+    return _core.candidates(problem, gpu) if gpu else []
+
+
+class Trial:
+    """One shape, layout and routing, whose data every recipe shares."""
+
+    def __init__(self, shape: Shape, layout: str, routing: Routing) -> None:
+        self.shape, self.layout = shape, layout
+        self._calls = make_calls(shape, routing)[: MIN_CALLS if layout == "wgrad" else None]
+        # Timing needs random mantissas, which draw more power; checking is sharper without them.
+        self._exact = Call(Operands(shape, exact=True), routing(shape, 0))
+
+    @cached_property
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        expected = expected_result(self._exact, self.layout)
+        # Each group's gradient grows with its rows.
+        typical = torch.linalg.vector_norm(expected, dim=(-2, -1), keepdim=True) / expected.shape[-2:].numel() ** 0.5
+        return expected, expected.abs().add_(typical).mul_(_TOLERANCE)
+
+    def _check(self, run: Callable[[], Tensor], choice: Choice) -> None:
+        expected, allowed = self._bounds
+        if not (run().view_as(expected).sub_(expected).abs_() <= allowed).all():
+            raise RuntimeError(f"{choice[0]} at {choice[1]} tokens gave a wrong result on {self.shape}, {self.layout}")
+
+    def times(self, recipe: Recipe, rounds: int) -> dict[Choice, float]:
+        """Microseconds for each candidate, all of which must give the right result."""
+        choices = candidates(self.shape, recipe, self.layout)
+        if not choices:
+            return {}
+        exact, first = runner(self._exact, recipe, self.layout), runner(self._calls[0], recipe, self.layout)
+        timer, once = Queued(first), {}
+        for choice in choices:
+            with override(choice[0], tokens=choice[1]):
+                self._check(exact, choice)
+                once[choice] = round(timer.microseconds(), 2)
+        best, pool, graphs = min(once.values()), torch.cuda.graph_pool_handle(), {}
+        count = ceil_div(_ENOUGH_MICROSECONDS, max(round(best), 1))
+        runs = [first, *(runner(call, recipe, self.layout) for call in self._calls[1:count])]
+        for choice, microseconds in once.items():
+            if microseconds < max(_HOPELESS_RATIO * best, _LONG_MICROSECONDS):
+                with override(choice[0], tokens=choice[1]):
+                    graphs[choice] = Graph(runs, pool)
+        return once | race(graphs, rounds, pause=0.0)

@@ -1,0 +1,26 @@
+"""Say what was built and what will run."""
+
+import argparse
+
+import torch
+
+from .. import __version__, backend, configs
+from .._native import LIBRARY
+
+
+def run(_: argparse.Namespace) -> None:
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    print(f"grouped-fp8 {__version__}, torch {torch.__version__} ({cuda})")
+    if LIBRARY.exists():
+        print(f"built:  sm90 kernels ({', '.join(configs())})")
+    else:
+        print("built:  portable-only, no GPU kernels (reinstall with nvcc on PATH to get them)")
+    print(f"cpu:    {backend('cpu')}")
+    for index in range(torch.cuda.device_count()):
+        try:
+            runs = backend(index)
+        except RuntimeError as error:
+            runs = f"nothing: {error}"
+        print(f"cuda:{index}: {runs} ({torch.cuda.get_device_name(index)})")
+    if not torch.cuda.is_available():
+        print("cuda:   no GPU is visible to torch")

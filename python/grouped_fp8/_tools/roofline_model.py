@@ -1,0 +1,94 @@
+"""How long a layer should take in BF16 and in FP8, from its bytes and FLOPs.
+
+The shares of each peak were measured on an H100, and are taken to hold for the other cards.
+"""
+
+from dataclasses import dataclass
+
+from .._recipe import BLOCK, Recipe, kernel_recipe
+from .shapes import Shape
+
+
+@dataclass(frozen=True)
+class Card:
+    """The maker's peak figures, a microsecond. FP8 doubles the FLOPs."""
+
+    bytes: float
+    bf16_flops: float
+    has_mx: bool = False
+
+
+CARDS = {"H100": Card(3.35e6, 989e6), "H200": Card(4.8e6, 989e6), "B200": Card(7.7e6, 2250e6, has_mx=True)}
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    element_bytes: float
+    launch_us: float
+    bandwidth: float  # as a share of the peak
+    flops: float  # as a multiple of the BF16 peak
+    tile_depth: int  # starting and storing a tile costs as much as this much more K
+    row_step: int  # a group's rows are multiplied this many at a time
+
+
+_BF16_GROUPED = _Kernel(2, 10.0, 0.83, 0.81, 150, 128)
+_BF16_DENSE = _Kernel(2, 3.0, 0.89, 0.82, 150, 16)
+_PRECISE = _Kernel(1, 3.0, 0.925, 1.53, 320, 16)
+_FAST = _Kernel(1, 3.0, 0.925, 1.61, 320, 16)
+_BLOCKWISE = _Kernel(1, 3.0, 0.925, 1.42, 280, 32)
+_EMULATED_MX = _Kernel(1 + 1 / 32, 4.0, 0.91, 0.75, 120, 16)
+_NATIVE_MX = _Kernel(1 + 1 / 32, 3.0, 0.925, 1.53, 320, 16)
+_PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
+INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
+
+
+def _fp8_kernel(recipe: Recipe, card: Card) -> _Kernel:
+    if kernel_recipe(recipe) == "mxfp8":
+        return _NATIVE_MX if card.has_mx else _EMULATED_MX
+    return _BLOCKWISE if kernel_recipe(recipe) in BLOCK else _FAST if recipe.fast_accum else _PRECISE
+
+
+def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
+    active = shape.G * (1 - (1 - 1 / shape.G) ** shape.M)
+    rows = max(active * kernel.row_step, shape.M + active * kernel.row_step / 2)
+    moved = (active * shape.N + shape.M) * shape.K * kernel.element_bytes + 2 * shape.M * shape.N
+    return {
+        "memory": moved / (card.bytes * kernel.bandwidth),
+        "compute": 2 * rows * shape.N * (shape.K + kernel.tile_depth) / (card.bf16_flops * kernel.flops),
+        "launch": kernel.launch_us,
+    }
+
+
+def _gemm_us(parts: dict[str, float]) -> float:
+    """Loads and MMAs overlap, but not perfectly when they take about as long."""
+    return parts["launch"] + (parts["memory"] ** 3 + parts["compute"] ** 3) ** (1 / 3)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In microseconds. The weights are quantized ahead of time."""
+
+    bf16: float  # with the activation, if there is one
+    fp8_gemm: float
+    quantize: float  # with the activation fused in
+    unfused: float  # the activation, the quantizer and the GEMM, one after another
+    bound: str
+
+
+def estimate(shape: Shape, recipe: Recipe, card: Card, activation: str | None) -> Estimate:
+    def passes(launches: int, element_bytes: float) -> float:
+        return launches * _PASS_LAUNCH_US + element_bytes * shape.M * shape.K / (card.bytes * _PASS_BANDWIDTH)
+
+    def quantizer(read: int) -> float:
+        return passes(4, 2 * read + 1) if recipe.name == "tensorwise" else passes(1, read + 1)
+
+    read = 2 * INPUT_WIDTH[activation]
+    activate = passes(1, read + 2) if activation else 0.0
+    quantize = quantizer(read) + (passes(1, 2) if activation and recipe.fold else 0.0)
+    parts = _gemm_parts(shape, _fp8_kernel(recipe, card), card)
+    bf16 = _gemm_us(_gemm_parts(shape, _BF16_GROUPED if shape.G > 1 else _BF16_DENSE, card))
+    limits = parts | {"quantization": quantize}
+    gemm = _gemm_us(parts)
+    return Estimate(
+        activate + bf16, gemm, quantize, activate + quantizer(2) + gemm, max(limits, key=limits.__getitem__)
+    )

@@ -1,0 +1,101 @@
+"""Time every tile on your shapes, and add the fastest to a tuning file."""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from .. import _core
+from .._planning import problem_for, target_gpu
+from .._recipe import Recipe, kernel_recipe
+from .._tuning import Entry, read_entries, save_entries
+from .candidates import Trial, evenly, in_slabs
+from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
+from .shapes import Shape
+from .timing import ROUNDS
+from .workload import Routing, random_routing
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_shape_options(parser, "--csv", "--config")
+    add_recipe_options(parser)
+    parser.add_argument("--layout", choices=("stacked", "masked", "batched"), default="stacked", help="dense if g is 1")
+    parser.add_argument("--training", action="store_true", help="also tune both gradients")
+    parser.add_argument("--skew", type=float, default=0.5, help="deviation of the log of the groups' loads; 0 is even")
+    parser.add_argument("--fill", type=float, default=0.5, help="the share of a masked layout's rows in use")
+    parser.add_argument("--output", "-o", type=Path, default=Path("tuning.json"), help="default: %(default)s")
+
+
+def _jobs(shapes: list[Shape], layout: str, training: bool) -> list[tuple[Shape, str]]:
+    jobs = []
+    for shape in shapes:
+        if layout != "stacked" and shape.M % shape.G:
+            raise ValueError(f"a {layout} layout needs m to be a multiple of g, got {shape.M} and {shape.G}")
+        shape, own = replace(shape, name=""), layout if shape.G > 1 else "dense"
+        jobs.append((shape, own))
+        if training:
+            jobs += [(replace(shape, N=shape.K, K=shape.N), own), (shape, "wgrad")]
+    return list(dict.fromkeys(jobs))
+
+
+def _routing(layout: str, arguments: argparse.Namespace) -> Routing:
+    skewed = partial(random_routing, skew=arguments.skew)
+    if layout == "masked":
+        return in_slabs(skewed, arguments.fill)
+    return skewed if layout in ("stacked", "wgrad") else evenly
+
+
+def _tune(shape: Shape, layout: str, recipe: Recipe, routing: Routing, gpu: _core.Gpu) -> tuple[Entry, str]:
+    """The fastest choice, and a line that compares it with the heuristic's."""
+    times = Trial(shape, layout, routing).times(recipe, ROUNDS)
+    if not times:
+        raise ValueError(f"{gpu.name} has no {recipe.name} kernel to tune")
+    best = min(times, key=times.__getitem__)
+    cycles = _core.candidate_cycles([problem_for("tune", shape.M, shape.N, shape.K, shape.G, recipe, layout)], gpu)
+    untuned = min(zip(cycles, times.values(), strict=True))[1]
+    entry = {
+        "gpu": gpu.name,
+        "recipe": kernel_recipe(recipe),
+        "fast_accum": recipe.fast_accum and layout != "wgrad",
+        "layout": layout,
+        **{letter.lower(): getattr(shape, letter) for letter in "MNKG"},
+        "config": best[0],
+        "tokens": best[1],
+        "us": times[best],
+    }
+    return entry, f"{best[0]} at {best[1]} tokens, {times[best]:.1f} us, {untuned / times[best]:.2f}x the heuristic"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    recipe, output = recipe_from(arguments), arguments.output
+    jobs = _jobs(shapes_from(arguments), arguments.layout, arguments.training)
+    if not (0 <= arguments.skew <= 10 and 0 < arguments.fill <= 1):
+        raise ValueError(f"--skew must be from 0 to 10 and --fill up to 1, got {arguments.skew} and {arguments.fill}")
+    if output.exists():
+        read_entries(output)
+    gpu = target_gpu(None)
+    if gpu is None:
+        raise ValueError("tuning needs a GPU that has kernels; `python -m grouped_fp8 info` says what runs here")
+    save_entries(output, [])  # fails now if it is going to
+
+    too_large = 0
+    for number, (shape, layout) in enumerate(jobs, 1):
+        print(f"[{number}/{len(jobs)}] {layout}, m={shape.M} n={shape.N} k={shape.K} g={shape.G}: ", end="", flush=True)
+        try:
+            entry, outcome = _tune(shape, layout, recipe, _routing(layout, arguments), gpu)
+            save_entries(output, [entry])
+        except KeyboardInterrupt:
+            print(f"interrupted. {output} keeps the {number - 1} that finished.")
+            sys.exit(130)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            outcome, too_large = "skipped, out of GPU memory", too_large + 1
+        print(outcome)
+        torch.cuda.empty_cache()
+    print(f"Wrote {output}. Use it with GROUPED_FP8_TUNING={output}, or g8.load_tuning().")
+    if too_large:
+        raise ValueError(f"{too_large} of {len(jobs)} problems did not fit in GPU memory; try fewer tokens, or --ep")
