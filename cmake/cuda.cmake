@@ -36,7 +36,10 @@ add_library(
   csrc/kernels/backward/spans.cu
   csrc/kernels/backward/sums.cu
   csrc/kernels/layout/blocked.cu
+  csrc/kernels/layout/columns.cu
   csrc/kernels/layout/padding.cu
+  csrc/kernels/moe/picked_rows.cu
+  csrc/kernels/moe/route.cu
   csrc/kernels/quantize/blocks.cu
   csrc/kernels/quantize/fold.cu
   csrc/kernels/quantize/rows.cu
@@ -59,7 +62,7 @@ g8_layer(g8_runtime runtime)
 target_link_libraries(g8_runtime PUBLIC g8_kernels)
 
 add_library(grouped_fp8_cuda MODULE csrc/bindings/backward_ops.cpp csrc/bindings/gemm_ops.cpp
-                                    csrc/bindings/layout_ops.cpp
+                                    csrc/bindings/layout_ops.cpp csrc/bindings/moe_ops.cpp
                                     csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
 g8_layer(grouped_fp8_cuda bindings)
 target_link_libraries(grouped_fp8_cuda PRIVATE g8_runtime g8_torch)

@@ -3,7 +3,7 @@
 #include "bindings/tensors.h"
 #include "kernels/backward.h"
 #include "kernels/cuda_error.h"
-#include "kernels/quantize.h"
+#include "kernels/layout.h"
 
 namespace g8::bindings {
 namespace {
@@ -123,6 +123,17 @@ std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, cons
   return {data, scale, maxima};
 }
 
+Tensor pad_columns_op(const Tensor& input, const Tensor& spans, int64_t alignment, int64_t columns) {
+  if (!has_kernels(input))
+    return std::get<0>(call_portable<Tensor>("_pad_columns", input, spans, alignment, columns));
+  const CudaCall cuda(input);
+  const Tensor source = with_plain_rows(input);
+  const Tensor padded = empty_dense(source, {source.size(0), columns}, source.scalar_type());
+  pad_columns({source.data_ptr(), source.stride(0)}, {padded.data_ptr(), columns}, source.size(0),
+              spans_of(spans), spans.size(0), alignment, cuda.stream());
+  return padded;
+}
+
 Tensor group_sums(const Tensor& input, const Tensor& spans) {
   if (!has_kernels(input)) return std::get<0>(call_portable<Tensor>("_group_sums", input, spans));
   const CudaCall cuda(input);
@@ -151,6 +162,7 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_group_spans", TORCH_BOX(&group_spans));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
   library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
+  library.impl("_pad_columns", TORCH_BOX(&pad_columns_op));
   library.impl("_group_sums", TORCH_BOX(&group_sums));
   library.impl("_group_products_bf16", TORCH_BOX(&group_products_bf16));
 }

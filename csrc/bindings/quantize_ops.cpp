@@ -8,8 +8,8 @@ namespace {
 using Quantized = std::tuple<Tensor, Tensor>;
 
 Tensor empty_scale(const Tensor& data, const Quantization& job, bool is_weight, bool fold) {
-  if (job.recipe == Recipe::kTensorwise) {
-    return empty_dense(data, is_weight ? leading_sizes(data, 2) : Sizes{}, ScalarType::Float);
+  if (job.recipe == Recipe::kTensorwise && is_weight) {
+    return empty_dense(data, leading_sizes(data, 2), ScalarType::Float);
   }
   if (job.recipe == Recipe::kBlockwise && is_weight) {
     const int down = ceil_div(job.rows / job.groups, kBlockwiseBlock);

@@ -89,6 +89,7 @@ Tensor empty_fp8(const Tensor& like, const Sizes& sizes) {
 }
 
 Tensor empty_row_scales(const Tensor& data, Recipe recipe) {
+  if (recipe == Recipe::kTensorwise) return empty_dense(data, {}, ScalarType::Float);
   if (recipe == Recipe::kRowwise) return empty_dense(data, leading_sizes(data, 1), ScalarType::Float);
   const bool is_mx = recipe == Recipe::kMxfp8;
   const int64_t columns = data.sizes().back(), blocks = ceil_div(columns, is_mx ? kMxBlock : kBlockwiseBlock);

@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -36,7 +37,7 @@ Tensor empty_rows(const Tensor& like, const Sizes& sizes, ScalarType type, int64
 Tensor empty_dense(const Tensor& like, const Sizes& sizes, ScalarType type);
 // Rows padded to kVectorBytes.
 Tensor empty_fp8(const Tensor& like, const Sizes& sizes);
-// The scales of an activation's data, by any recipe but tensorwise.
+// The scales of an activation's data.
 Tensor empty_row_scales(const Tensor& data, Recipe recipe);
 OutputFactors view_row_scales(const Tensor& scale, bool in_blocks);
 
@@ -80,7 +81,8 @@ std::tuple<Results...> unbox([[maybe_unused]] const StableIValue* stack, std::in
 // Hands a checked call to the operator's portable twin, for a GPU that has no kernels here.
 template <class... Results, class... Args>
 std::tuple<Results...> call_portable(const std::string& name, const Args&... args) {
-  std::array<StableIValue, sizeof...(Args)> stack{torch::stable::detail::from(args)...};
+  std::array<StableIValue, std::max(sizeof...(Args), sizeof...(Results))> stack{
+      torch::stable::detail::from(args)...};
   const std::string twin = "grouped_fp8::_portable_" + name;
   if (torch_call_dispatcher(twin.c_str(), "", stack.data(), TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error(name + ": the portable backend failed; torch has logged the cause");

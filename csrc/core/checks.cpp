@@ -152,7 +152,9 @@ Activation activation_named(const char* function, const OptionalName& name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "swiglu") return Activation::kSwiglu;
   if (name == "geglu") return Activation::kGeglu;
-  refuse(function, "activation must be 'relu', 'relu2', 'gelu', 'silu', 'swiglu' or 'geglu', got '", *name,
+  if (name == "gpt_oss") return Activation::kGptOss;
+  refuse(function,
+         "activation must be 'relu', 'relu2', 'gelu', 'silu', 'swiglu', 'geglu' or 'gpt_oss', got '", *name,
          "'");
 }
 

@@ -35,10 +35,11 @@ enum class Dtype { kOther, kE4m3, kE8m0, kBfloat16, kFloat16, kFloat32, kUint8, 
 
 G8_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
-enum class Activation { kNone, kRelu, kRelu2, kGelu, kSilu, kSwiglu, kGeglu };
+enum class Activation { kNone, kRelu, kRelu2, kGelu, kSilu, kSwiglu, kGeglu, kGptOss };
 
 G8_HOST_DEVICE constexpr bool is_gated(Activation activation) {
-  return activation == Activation::kSwiglu || activation == Activation::kGeglu;
+  return activation == Activation::kSwiglu || activation == Activation::kGeglu ||
+         activation == Activation::kGptOss;
 }
 
 enum class Grouping {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/schedule.h"
 #include "kernels/views.h"
 
 namespace g8 {
@@ -21,6 +22,11 @@ struct PaddingArgs {
 
 // Bad offsets set every byte of the target, which is NaN in each float type, and every padded offset to -1.
 void repad_groups(const PaddingArgs& args, int sm_count, cudaStream_t stream);
+
+// Copies each span of every row of bytes from its first_row to its first_column, and zero-pads it to
+// `alignment`.
+void pad_columns(InputView source, OutputView target, int rows, const GroupSpan* spans, int groups,
+                 int alignment, cudaStream_t stream);
 
 struct BlockedArgs {
   OutputFactors plain;  // bytes

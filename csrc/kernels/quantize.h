@@ -8,6 +8,14 @@
 
 namespace g8 {
 
+// Gives each row of the result a token of x, by way of one of the token's `picks` slots.
+struct RowRouting {
+  const int* slot_of_row = nullptr;  // null reads x row for row; a negative slot reads zeros
+  int picks = 1;
+  const void* weights = nullptr;  // one for each slot, or null
+  Dtype weight_dtype = Dtype::kOther;
+};
+
 struct QuantizeArgs {
   InputView x;  // twice `columns` wide under a gated activation
   Dtype dtype;
@@ -19,6 +27,7 @@ struct QuantizeArgs {
   float amax_limit;
   const float* amax_limit_tensor;  // a second cap, or null
   bool floor;                      // MX scales round down
+  RowRouting routing;              // goes with no activation
 };
 
 // One scale a row. With `fold_mx`, quantizes to MX and folds the result, in the same pass.

@@ -1,9 +1,13 @@
 """FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from . import compat
 from ._layout import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._linear import grouped_linear
 from ._module import GroupedLinear
+from ._moe import moe
 from ._native import backend
 from ._planning import Plan, configs, override, plan
 from ._quantize import quantize, quantize_weight
@@ -25,6 +29,7 @@ __all__ = [
     "from_blocked",
     "grouped_linear",
     "load_tuning",
+    "moe",
     "override",
     "pad_groups",
     "plan",
@@ -33,5 +38,12 @@ __all__ = [
     "to_blocked",
     "unpad_groups",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "hf":  # on first use, because transformers is optional and slow to import
+        return _importlib.import_module(".hf", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _load_from_environment()

@@ -30,6 +30,14 @@ def check_device(function: str, name: str, tensor: Tensor, device: torch.device)
         raise ValueError(f"{function}: {name} must be on the input's device ({device}), got {tensor.device}")
 
 
+def check_beside(function: str, name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor(function, name, tensor)
+    check_float(function, name, tensor.dtype)
+    check_device(function, name, tensor, device)
+    if tensor.shape != shape:
+        raise ValueError(f"{function}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
 def check_group_count(function: str, name: str, groups: int) -> None:
     if not 1 <= groups <= MAX_GROUPS:
         raise ValueError(f"{function}: {name} must have from 1 to {MAX_GROUPS} groups, got {groups}")

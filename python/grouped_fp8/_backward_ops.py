@@ -75,6 +75,12 @@ def _(a: Tensor, b: Tensor, spans: Tensor, out_dtype: torch.dtype) -> Tensor:
     return a.new_empty(spans.shape[0], a.shape[-1], b.shape[-1], dtype=out_dtype)
 
 
+@define("_pad_columns(Tensor source, Tensor spans, int alignment, SymInt columns) -> Tensor", backward.pad_columns)
+def _(source: Tensor, spans: Tensor, alignment: int, columns: int) -> Tensor:
+    """Lays out the groups of a matrix of bytes, which run along its columns, as in a transposed copy."""
+    return source.new_empty(source.shape[0], columns)
+
+
 @define("_group_sums(Tensor x, Tensor spans) -> Tensor", backward.group_sums)
 def _(x: Tensor, spans: Tensor) -> Tensor:
     return x.new_empty(spans.shape[0], x.shape[-1], dtype=torch.float32)
@@ -85,4 +91,5 @@ quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
 quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
 group_products = torch.ops.grouped_fp8._group_products.default
 group_products_bf16 = torch.ops.grouped_fp8._group_products_bf16.default
+pad_columns = torch.ops.grouped_fp8._pad_columns.default
 group_sums = torch.ops.grouped_fp8._group_sums.default

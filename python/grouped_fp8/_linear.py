@@ -4,44 +4,14 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._arguments import GroupList, as_group_tensor, check_device, check_float, check_tensor
+from ._arguments import GroupList, as_group_tensor, check_beside, check_device, check_float
 from ._autograd import differentiable_linear
-from ._operands import Operand, fp8_activation, fp8_weight
+from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, needs_grad
 from ._quantize import check_weight_shape
-from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
+from ._recipe import BLOCK, Recipe, kernel_recipe
 from ._tensor import QuantizedTensor, wrap
 
 _NAME = "grouped_linear"
-
-
-def _data_of(name: str, operand: Operand) -> Tensor:
-    if isinstance(operand, QuantizedTensor):
-        return operand.data
-    if not isinstance(operand, Tensor):
-        raise TypeError(f"{_NAME}: {name} must be a Tensor or a QuantizedTensor, got {type(operand).__name__}")
-    check_float(_NAME, name, operand.dtype)
-    return operand
-
-
-def _choose_recipe(recipe: Recipe | str | None, x: Operand, weight: Operand) -> Recipe:
-    if recipe is not None:
-        return as_recipe(_NAME, recipe)
-    if isinstance(weight, QuantizedTensor):
-        return weight.recipe
-    return x.recipe if isinstance(x, QuantizedTensor) else as_recipe(_NAME, "rowwise")
-
-
-def _check_quantized(name: str, operand: Operand, recipe: Recipe) -> None:
-    if not isinstance(operand, QuantizedTensor):
-        return
-    held, is_weight = operand.recipe.name, name == "weight"
-    if held != recipe.name and not (held not in BLOCK and kernel_recipe(recipe) == "rowwise"):
-        raise ValueError(
-            f"{_NAME}: {name} is {held}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
-        )
-    if held in ("tensorwise", "blockwise") and operand.scale.ndim and not operand.has_scale_of(is_weight):
-        kind, remedy = ("an activation's", "quantize_weight") if is_weight else ("a weight's", "quantize")
-        raise ValueError(f"{_NAME}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
 
 
 def _check_groups(
@@ -81,14 +51,6 @@ def _check_groups(
     return (values, None) if offs is not None else (None, values)
 
 
-def _check_beside(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_tensor(_NAME, name, tensor)
-    check_float(_NAME, name, tensor.dtype)
-    check_device(_NAME, name, tensor, device)
-    if tensor.shape != shape:
-        raise ValueError(f"{_NAME}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-
-
 def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand, device_type: str) -> torch.dtype:
     if out_dtype is not None:
         check_float(_NAME, "out_dtype", out_dtype)
@@ -100,14 +62,6 @@ def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand,
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return torch.bfloat16 if isinstance(x, QuantizedTensor) else x.dtype
-
-
-def _needs_grad(*values: Operand | None) -> bool:
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
-                return True
-    return False
 
 
 def _as_rows(x: Operand) -> Operand:
@@ -143,20 +97,20 @@ def grouped_linear(
     on the host; in a GPU tensor they make the whole result NaN. Differentiable in a plain `x`, a plain `weight`
     and `bias`.
     """
-    x_data, weight_data = _data_of("x", x), _data_of("weight", weight)
+    x_data, weight_data = data_of(_NAME, "x", x), data_of(_NAME, "weight", weight)
     device = x_data.device
     check_device(_NAME, "weight", weight_data, device)
-    recipe = _choose_recipe(recipe, x, weight)
-    _check_quantized("x", x, recipe)
-    _check_quantized("weight", weight, recipe)
+    recipe = choose_recipe(_NAME, recipe, weight, x)
+    check_recipe(_NAME, "x", x, recipe, False)
+    check_recipe(_NAME, "weight", weight, recipe, True)
     offs, sizes = _check_groups(x_data, weight_data, offs, sizes)
     if bias is not None:
-        _check_beside("bias", bias, weight_data.shape[:-1], device)
+        check_beside(_NAME, "bias", bias, weight_data.shape[:-1], device)
     if out is not None:
-        _check_beside("out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
+        check_beside(_NAME, "out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
     out_dtype = _choose_dtype(out_dtype, out, x, device.type)
-    needs_grad = _needs_grad(x, weight, bias, out)
-    if needs_grad and out is not None:
+    is_recorded = needs_grad(x, weight, bias, out)
+    if is_recorded and out is not None:
         raise ValueError(f"{_NAME}: out= does not support autograd, but an argument requires grad; use torch.no_grad()")
 
     if weight_data.ndim == 2 and x_data.ndim != 2:
@@ -167,7 +121,7 @@ def grouped_linear(
             return result.view(shape)
         return out if rows_out is not None else out.copy_(result.view(shape))
 
-    if needs_grad:
+    if is_recorded:
         return differentiable_linear(x, weight, offs, sizes, bias, recipe, out_dtype)
     a, a_scale = fp8_activation(x, recipe, offs, sizes)
     b, b_scale = fp8_weight(weight, recipe)

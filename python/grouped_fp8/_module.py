@@ -52,8 +52,11 @@ class GroupedLinear(nn.Module):
     def forward(
         self, x: Tensor | QuantizedTensor, offs: GroupList | None = None, *, sizes: GroupList | None = None
     ) -> Tensor:
-        weight = self.weight if self.weight_scale is None else wrap(self.weight, self.weight_scale, self._frozen_recipe)
-        return grouped_linear(x, weight, offs, sizes=sizes, bias=self.bias, recipe=self.recipe)
+        return grouped_linear(x, self.operand(), offs, sizes=sizes, bias=self.bias, recipe=self.recipe)
+
+    def operand(self) -> Tensor | QuantizedTensor:
+        """The weight, trainable or frozen, as `grouped_linear` and `moe` take it."""
+        return self.weight if self.weight_scale is None else wrap(self.weight, self.weight_scale, self._frozen_recipe)
 
     def freeze(self) -> "GroupedLinear":
         """Swaps the weight for FP8 data and scales, which later dtype casts leave alone."""

@@ -1,12 +1,14 @@
-"""Turning operands, plain or quantized, into the FP8 data and scales that the GEMMs read."""
+"""Checking operands, plain or quantized, and turning them into the FP8 data and scales that the GEMMs read."""
 
 import math
 
+import torch
 from torch import Tensor
 
 from . import _backward_ops, _ops
+from ._arguments import check_float
 from ._core import MAX_NOTED_COLUMNS
-from ._recipe import BLOCK, Recipe, kernel_recipe
+from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
 from ._storage import ceil_div, round_up
 from ._tensor import QuantizedTensor
 
@@ -15,6 +17,51 @@ Fp8 = tuple[Tensor, Tensor]
 
 _DEFAULT_ALIGNMENT = 128
 _STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
+
+
+def data_of(function: str, name: str, operand: Operand) -> Tensor:
+    if isinstance(operand, QuantizedTensor):
+        return operand.data
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"{function}: {name} must be a Tensor or a QuantizedTensor, got {type(operand).__name__}")
+    check_float(function, name, operand.dtype)
+    return operand
+
+
+def choose_recipe(function: str, recipe: Recipe | str | None, *operands: Operand) -> Recipe:
+    """The one given, else that of the first quantized operand, else rowwise."""
+    if recipe is None:
+        for operand in operands:
+            if isinstance(operand, QuantizedTensor):
+                return operand.recipe
+    return as_recipe(function, "rowwise" if recipe is None else recipe)
+
+
+def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_weight: bool) -> None:
+    if not isinstance(operand, QuantizedTensor):
+        return
+    held = operand.recipe.name
+    if held != recipe.name and not (held not in BLOCK and kernel_recipe(recipe) == "rowwise"):
+        raise ValueError(
+            f"{function}: {name} is {held}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
+        )
+    if held in ("tensorwise", "blockwise") and operand.scale.ndim and not operand.has_scale_of(is_weight):
+        kind, remedy = ("an activation's", "quantize_weight") if is_weight else ("a weight's", "quantize")
+        raise ValueError(f"{function}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
+
+
+def needs_grad(*values: Operand | None) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def multiply(
+    a: Fp8, b: Fp8, offs: Tensor | None, sizes: Tensor | None, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
+) -> Tensor:
+    return _ops.grouped_gemm(a[0], b[0], a[1], b[1], offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum, dtype)
 
 
 def _as_held(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
@@ -27,12 +74,14 @@ def _per_group(data: Tensor, scale: Tensor) -> Fp8:
     return data, scale if scale.ndim else scale.expand(data.shape[:-2])
 
 
-def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
+def fp8_activation(
+    x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None, activation: str | None = None
+) -> Fp8:
     if isinstance(x, QuantizedTensor):
         return _as_held(x, recipe)
     if recipe.name == "tensorwise":
-        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
-    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
+        return _ops.quantize_activation(x, recipe.name, activation, offs=offs, sizes=sizes)
+    return _ops.quantize_activation(x, recipe.name, activation, recipe.rounding, recipe.fold)
 
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:

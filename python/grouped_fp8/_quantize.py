@@ -5,12 +5,10 @@ from numbers import Real
 from torch import Tensor
 
 from . import _ops
+from ._activations import ACTIVATIONS, GATED
 from ._arguments import check_device, check_float, check_group_count, check_tensor
 from ._recipe import Recipe, as_recipe
-from ._storage import GATED
 from ._tensor import QuantizedTensor, wrap
-
-_ACTIVATIONS = ("relu", "relu2", "gelu", "silu", *GATED)
 
 
 def _split_limit(limit: float | Tensor | None, x: Tensor, recipe: Recipe) -> tuple[float | None, Tensor | None]:
@@ -45,15 +43,16 @@ def quantize(
     """Quantizes activations `[..., K]`.
 
     `activation` is applied first, in float32 and in the same kernel; "swiglu" and "geglu" take the first half
-    of the last dimension as the gate. `amax_limit` caps the maximum that sets a scale, and larger values saturate.
+    of the last dimension as the gate, and "gpt_oss" its even entries. `amax_limit` caps the maximum that sets
+    a scale, and larger values saturate.
     """
     recipe = as_recipe("quantize", recipe)
     check_tensor("quantize", "x", x)
     check_float("quantize", "x", x.dtype)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"quantize: x must be [..., K] with K positive, got shape {list(x.shape)}")
-    if activation is not None and activation not in _ACTIVATIONS:
-        raise ValueError(f"quantize: activation must be one of {_ACTIVATIONS}, got {activation!r}")
+    if activation is not None and activation not in tuple(ACTIVATIONS):
+        raise ValueError(f"quantize: activation must be one of {tuple(ACTIVATIONS)}, got {activation!r}")
     if activation in GATED and x.shape[-1] % 2:
         raise ValueError(f"quantize: {activation} halves x's last size, which must be even, got {x.shape[-1]}")
     limits = _split_limit(amax_limit, x, recipe)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._activations import GATED
 from ._recipe import BLOCK, FP8
 
-GATED = ("swiglu", "geglu")
 _ROW_ALIGNMENT = 16  # bytes, for TMA
 _MX_SCALES_PER_WORD = 4
 

@@ -5,11 +5,28 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 import grouped_fp8 as g8
 
 FP8 = torch.float8_e4m3fn
 BLOCK = {"blockwise": 128, "mxfp8": 32}
+
+
+def _gpt_oss(x):
+    gate, up = x[..., 0::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+    return gate / (1 + torch.exp(-1.702 * gate)) * (up + 1)
+
+
+ACTIVATIONS = {
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x) ** 2,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "geglu": lambda x: functional.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "gpt_oss": _gpt_oss,
+}
 
 
 def _e4m3_value(byte):
@@ -96,3 +113,13 @@ def folded(q):
     """The data bytes and row scales of a folded mxfp8 tensor."""
     row_scale = E8M0[raw(q.scale).amax(-1).long()]
     return torch.from_numpy(_encode_e4m3((values(q).cpu() / row_scale[..., None]).numpy())), row_scale.float()
+
+
+def rounded(x, recipe, is_weight=False):
+    """x after quantization along its last dimension."""
+    data, scale = quantized(x, recipe.name, is_weight, recipe.rounding)
+    q = g8.QuantizedTensor(data.view(FP8), scale, recipe.name)
+    if recipe.fold:
+        data, scale = folded(q)
+        q = g8.QuantizedTensor(data.view(FP8), scale, "rowwise")
+    return values(q).to(x.device)

@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from cases import RAGGED, K, N, assert_exact, dirty, offsets, ones, relative_error
-from reference import values
+from reference import rounded, values
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -31,16 +31,6 @@ def gradients(x, w, dy, *groups, bias=None, **options):
     inputs = [t.detach().requires_grad_() for t in (x, w, bias) if t is not None]
     y = g8.grouped_linear(*inputs[:2], *groups, bias=None if bias is None else inputs[2], **options)
     return y.detach(), *torch.autograd.grad(y, inputs, dy)
-
-
-def rounded(x, recipe, is_weight=False):
-    """x after quantization along its last dimension."""
-    data, scale = reference.quantized(x, recipe.name, is_weight, recipe.rounding)
-    q = g8.QuantizedTensor(data.view(reference.FP8), scale, recipe.name)
-    if recipe.fold:
-        data, scale = reference.folded(q)
-        q = g8.QuantizedTensor(data.view(reference.FP8), scale, "rowwise")
-    return values(q).to(x.device)
 
 
 def expected_dx(w, dy, sizes, recipe):

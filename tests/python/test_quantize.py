@@ -5,20 +5,11 @@ import math
 import pytest
 import reference
 import torch
-from reference import raw, values
-from torch.nn import functional
+from reference import ACTIVATIONS, raw, values
 
 import grouped_fp8 as g8
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-ACTIVATIONS = {
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x) ** 2,
-    "gelu": functional.gelu,
-    "silu": functional.silu,
-    "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-    "geglu": lambda x: functional.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-}
 ROUNDINGS = [g8.Recipe("mxfp8", rounding="floor"), g8.Recipe("mxfp8", rounding="rceil")]
 
 

@@ -29,10 +29,17 @@ __device__ __forceinline__ float exp2_approx(float x) {
   return result;
 }
 
-__device__ __forceinline__ float silu(float x) {
+// x times the sigmoid of slope * x.
+__device__ __forceinline__ float silu(float x, float slope = 1.0f) {
   float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + exp2_approx(x * -1.442695041f)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + exp2_approx(x * (slope * -1.442695041f))));
   return x * reciprocal;
+}
+
+__device__ __forceinline__ float gpt_oss_gate(float gate, float up) {
+  constexpr float kLimit = 7.0f, kSlope = 1.702f;
+  const auto at_most_limit = [](float x) { return -max_or_nan(-x, -kLimit); };
+  return silu(at_most_limit(gate), kSlope) * (max_or_nan(at_most_limit(up), -kLimit) + 1.0f);
 }
 
 // erff alone would take most of the instructions that memory bandwidth leaves time for. This is a fit of
@@ -84,13 +91,30 @@ class Input {
     const int count = row_exists ? args.columns - column : 0;
     const Element* source = static_cast<const Element*>(args.x.data) + row * args.x.row_stride + column;
     present_ = count > 0;
-    parts_[0].load(source, count);
-    if constexpr (kGated) parts_[1].load(source + args.columns, count);
+    if constexpr (kGated) {
+      const bool alternates = args.activation == Activation::kGptOss;  // gate, up, gate, up
+      const int both = 2 * min(count, kVector);
+      parts_[0].load(source + (alternates ? column : 0), alternates ? both : count);
+      parts_[1].load(source + (alternates ? column + kVector : args.columns),
+                     alternates ? both - kVector : count);
+    } else {
+      parts_[0].load(source, count);
+    }
   }
 
   __device__ __forceinline__ Vector activate(Activation activation) const {
     Vector result = widen(parts_[0]);
     if (!present_) return result;
+    if constexpr (kGated) {
+      if (activation == Activation::kGptOss) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          const Part& part = parts_[2 * i / kVector];
+          result.values[i] = gpt_oss_gate(part[2 * i % kVector], part[2 * i % kVector + 1]);
+        }
+        return result;
+      }
+    }
     if (activation == Activation::kSilu || activation == Activation::kSwiglu) {
       result.apply([](float x) { return silu(x); });
     } else if (kGated || activation == Activation::kGelu) {
@@ -121,11 +145,34 @@ class Input {
   bool present_;
 };
 
+// The same for a row that RowRouting picks.
+template <class Element>
+class RoutedInput {
+ public:
+  __device__ __forceinline__ void load(const QuantizeArgs& args, int row, int column, bool row_exists) {
+    const RowRouting& routing = args.routing;
+    const int slot = row_exists ? routing.slot_of_row[row] : -1;
+    token_.load(args, static_cast<unsigned>(slot) / routing.picks, column, slot >= 0);
+    weight_ = slot >= 0 && routing.weights ? load_float(routing.weights, routing.weight_dtype, slot) : 1.0f;
+  }
+
+  __device__ __forceinline__ Vector activate(Activation) const {
+    Vector result = token_.activate(Activation::kNone);
+    result.apply([&](float x) { return x * weight_; });
+    return result;
+  }
+
+ private:
+  Input<Element, false> token_;
+  float weight_;
+};
+
 // Calls `launch_for` with an Input of the type that `args` needs.
 template <class Launch>
 void dispatch_input(const QuantizeArgs& args, Launch launch_for) {
   dispatch_element(args.dtype, [&](auto element) {
     using Element = decltype(element);
+    if (args.routing.slot_of_row) return launch_for(RoutedInput<Element>{});
     is_gated(args.activation) ? launch_for(Input<Element, true>{}) : launch_for(Input<Element, false>{});
   });
 }

@@ -76,6 +76,13 @@ def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool)
     return *quantize_weight(w, recipe, rounding, fold), w.abs().amax(1).float().contiguous()
 
 
+def pad_columns(source: Tensor, spans: Tensor, alignment: int, columns: int) -> Tensor:
+    padded = source.new_zeros(len(source), columns)
+    for first, count, column, _ in spans.tolist():
+        padded[:, column : column + max(count, 0)] = source[:, first : first + max(count, 0)]
+    return padded
+
+
 def _for_each_group(spans: Tensor, out: Tensor, compute: Callable[[int, slice, slice], Tensor]) -> Tensor:
     """Calls compute(group, its rows, its transposed columns) for each group that has rows."""
     for group, (first, count, column, _) in enumerate(spans.tolist()):

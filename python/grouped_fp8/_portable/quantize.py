@@ -1,36 +1,18 @@
 """The quantizers. Without an activation they give the same bits as the CUDA kernels."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .. import _core
+from .._activations import ACTIVATIONS
 from .._recipe import BLOCK, FP8
 from .._scales import E8M0_NAN, e8m0_to_float, spread
-from .._storage import GATED, empty_quantized, round_up
+from .._storage import empty_quantized, round_up
 from .common import describe, row_spans
 
 _E4M3_MAX = 448.0
 _E4M3_NAN = 0x7F
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x).square(),
-    "gelu": functional.gelu,
-    "silu": functional.silu,
-    "swiglu": functional.silu,
-    "geglu": functional.gelu,
-}
-
-
-def _activate(x: Tensor, activation: str | None) -> Tensor:
-    if activation is None:
-        return x
-    if activation not in GATED:
-        return _ACTIVATIONS[activation](x)
-    gate, up = x.chunk(2, -1)
-    return _ACTIVATIONS[activation](gate) * up
 
 
 def _block_maxima(magnitudes: Tensor, block: int) -> Tensor:
@@ -93,7 +75,7 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     tensors = map(describe, (amax_limit_tensor, offs, sizes))
     _core.check_quantize(describe(x), False, recipe, activation, rounding, fold, amax_limit, *tensors)
-    x = _activate(x.float(), activation)
+    x = ACTIVATIONS[activation](x.float()) if activation else x.float()
     amax = _amax(x, recipe, False)
     if recipe == "tensorwise":
         rows = amax.flatten()

@@ -6,6 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from .._activations import ACTIVATIONS
 from .._linear import grouped_linear
 from .._quantize import quantize
 from .._recipe import Recipe
@@ -19,10 +20,7 @@ _MAX_ERROR = 0.06  # against BF16; quantizing both operands costs about 0.038
 
 
 def _activate(x: Tensor, activation: str | None) -> Tensor:
-    if activation == "swiglu":
-        gate, up = x.chunk(2, -1)
-        return torch.nn.functional.silu(gate) * up
-    return x.relu() if activation else x
+    return ACTIVATIONS[activation](x) if activation else x
 
 
 def _bf16_layer(x: Tensor, w: Tensor, offs: Tensor, activation: str | None) -> Tensor:

@@ -1,0 +1,66 @@
+"""Generates text with a real mixture-of-experts model whose experts run in FP8.
+
+With --compare, it then gives each recipe's mean KL divergence from the unquantized model, over the prompt and reply.
+"""
+
+import argparse
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import grouped_fp8 as g8
+import grouped_fp8.hf
+
+RECIPES = {
+    **{name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")},
+    "folded": g8.Recipe("mxfp8", fold=True),
+}
+
+
+def load(name: str, device: str) -> Any:
+    # Float32 on the CPU, where bfloat16 is slow.
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
+    return model.to(device)
+
+
+def compare(model: Any, tokens: Tensor) -> None:
+    def log_probabilities() -> Tensor:
+        return model(tokens).logits[0].float().log_softmax(-1)
+
+    exact = log_probabilities()
+    for name, recipe in RECIPES.items():
+        grouped_fp8.hf.enable(model, recipe)
+        ours = log_probabilities()
+        divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
+        agreement = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
+        print(f"{name}: KL {divergence:.4f}, same top token {agreement:.1%}, over {len(exact)} tokens")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a hub name or a folder")
+    parser.add_argument("--prompt", default="Explain how a lighthouse works, and why its light flashes.")
+    parser.add_argument("--recipe", choices=RECIPES, default="rowwise")
+    parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
+    parser.add_argument("--compare", action="store_true")
+    arguments = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
+    model = load(arguments.model, device)
+    layers = grouped_fp8.hf.enable(model, RECIPES[arguments.recipe], freeze=True)
+    print(f"{layers} layers of experts in {arguments.recipe}, on the {g8.backend(device)} backend")
+    chat = [{"role": "user", "content": arguments.prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
+    tokens = model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False)
+    print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    if arguments.compare:
+        del model
+        compare(load(arguments.model, device), tokens)
+
+
+if __name__ == "__main__":
+    main()

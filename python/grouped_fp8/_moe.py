@@ -1,0 +1,167 @@
+"""A whole layer of experts: route, multiply, activate, multiply and combine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _moe_ops
+from ._activations import ACTIVATIONS, GATED
+from ._arguments import check_beside, check_device, check_float, check_tensor
+from ._autograd import differentiable_linear
+from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, multiply, needs_grad
+from ._portable.moe import by_row
+from ._quantize import check_weight_shape
+from ._recipe import Recipe
+
+_NAME = "moe"
+Activation = str | Callable[[Tensor], Tensor]
+
+
+def _carry(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:
+    if to_rows:
+        return _moe_ops.sum_picked(source, *by_row(slot_of_row, row_of_slot.shape[1], weights))
+    return _moe_ops.sum_picked(source, row_of_slot, weights)
+
+
+class _Carry(torch.autograd.Function):
+    """Copies tokens to their rows, or sums rows into their tokens. Each is the other's gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool
+    ) -> Tensor:
+        ctx.to_rows = to_rows
+        ctx.save_for_backward(source if ctx.needs_input_grad[1] else None, weights, row_of_slot, slot_of_row)
+        return _carry(source, weights, row_of_slot, slot_of_row, to_rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("moe: has no second derivative, so create_graph=True is not supported")
+        source, weights, row_of_slot, slot_of_row = ctx.saved_tensors
+        source_grad = weights_grad = None
+        if ctx.needs_input_grad[0]:
+            source_grad = _carry(grad, weights, row_of_slot, slot_of_row, not ctx.to_rows)
+        if source is not None:
+            rows, tokens = (grad, source) if ctx.to_rows else (source, grad)
+            weights_grad = _moe_ops.dot_picked(rows, row_of_slot, tokens).to(weights.dtype)
+        return source_grad, weights_grad, None, None, None
+
+
+@dataclass
+class Experts:
+    """Checked weights. A checkpoint that scales gate and up apart may need them multiplied apart, as two `ups`."""
+
+    ups: Sequence[Operand]
+    down: Operand
+    bias_up: Tensor | None
+    bias_down: Tensor | None
+    activation: Activation
+    recipe: Recipe
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
+        recipe, dtype = self.recipe, x.dtype
+        offs, row_of_slot, slot_of_row = _moe_ops.route(expert_ids, self.down.shape[0])
+        weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
+        biases = [None] * len(self.ups) if self.bias_up is None else self.bias_up.chunk(len(self.ups), -1)
+
+        if needs_grad(x, weights_in, self.bias_up, *self.ups):
+            rows = _Carry.apply(x, weights_in, row_of_slot, slot_of_row, True)
+            parts = [
+                differentiable_linear(rows, up, offs, None, bias, recipe, dtype)
+                for up, bias in zip(self.ups, biases, strict=True)
+            ]
+        else:
+            picks = expert_ids.shape[1]
+            rows = _moe_ops.quantize_routed(
+                x, slot_of_row, picks, weights_in, recipe.name, recipe.rounding, recipe.fold
+            )
+            parts = [
+                multiply(rows, fp8_weight(up, recipe), offs, None, bias, recipe, dtype)
+                for up, bias in zip(self.ups, biases, strict=True)
+            ]
+        results = self._down(parts[0] if len(parts) == 1 else torch.cat(parts, 1), offs)
+        if needs_grad(results, weights_out):
+            return _Carry.apply(results, weights_out, row_of_slot, slot_of_row, False)
+        return _moe_ops.sum_picked(results, row_of_slot, weights_out)
+
+    def _down(self, hidden: Tensor, offs: Tensor) -> Tensor:
+        recipe, dtype, name = self.recipe, hidden.dtype, self.activation
+        if not isinstance(name, str):
+            expected, device = (hidden.shape[0], self.down.shape[2]), hidden.device
+            hidden = name(hidden)
+            check_beside(_NAME, "activation's result", hidden, expected, device)
+        fused = name if isinstance(name, str) else None
+        if needs_grad(hidden, self.down, self.bias_down):
+            hidden = ACTIVATIONS[fused](hidden) if fused else hidden
+            return differentiable_linear(hidden, self.down, offs, None, self.bias_down, recipe, dtype)
+        rows = fp8_activation(hidden, recipe, offs, None, fused)
+        return multiply(rows, fp8_weight(self.down, recipe), offs, None, self.bias_down, recipe, dtype)
+
+
+def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    check_tensor(_NAME, "x", x)
+    check_float(_NAME, "x", x.dtype)
+    if x.ndim != 2:
+        raise ValueError(f"{_NAME}: x must be [T, H], got shape {list(x.shape)}; flatten its leading dimensions")
+    check_tensor(_NAME, "expert_ids", expert_ids)
+    check_device(_NAME, "expert_ids", expert_ids, x.device)
+    if expert_ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{_NAME}: expert_ids must be int32 or int64, got {expert_ids.dtype}")
+    if expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0]:
+        raise ValueError(
+            f"{_NAME}: expert_ids must be [T, k] with T = {x.shape[0]}, got shape {list(expert_ids.shape)}"
+        )
+    check_beside(_NAME, "expert_weights", expert_weights, expert_ids.shape, x.device)
+
+
+def _check_weights(x: Tensor, w_up: Operand, w_down: Operand, activation: Activation) -> None:
+    if not callable(activation) and (not isinstance(activation, str) or activation not in ACTIVATIONS):
+        raise ValueError(f"{_NAME}: activation must be a callable or one of {tuple(ACTIVATIONS)}, got {activation!r}")
+    for name, weight in (("w_up", w_up), ("w_down", w_down)):
+        data = data_of(_NAME, name, weight)
+        check_device(_NAME, name, data, x.device)
+        if data.ndim != 3:
+            raise ValueError(f"{_NAME}: {name} must be [G, N, K], got shape {list(data.shape)}")
+        check_weight_shape(_NAME, name, data.shape)
+    (groups, width, hidden), inner = w_up.shape, w_down.shape[2]
+    if hidden != x.shape[1] or w_down.shape[:2] != (groups, hidden):
+        raise ValueError(
+            f"{_NAME}: with H = {x.shape[1]}, w_up must be [G, width, H] and w_down [G, H, I], got shapes "
+            f"{list(w_up.shape)} and {list(w_down.shape)}"
+        )
+    if isinstance(activation, str) and width != (needed := 2 * inner if activation in GATED else inner):
+        raise ValueError(f"{_NAME}: under {activation} with I = {inner}, w_up needs {needed} rows a group, got {width}")
+
+
+def moe(
+    x: Tensor,
+    w_up: Operand,
+    w_down: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: Activation = "swiglu",
+    recipe: Recipe | str | None = None,
+    bias_up: Tensor | None = None,
+    bias_down: Tensor | None = None,
+    weight_input: bool = False,
+) -> Tensor:
+    """The weighted sum of each token's experts, `[T, H]` in `x`'s dtype.
+
+    `x` is `[T, H]`, `w_up` `[G, 2I, H]` (`[G, I, H]` if the activation has no gate), `w_down` `[G, H, I]`, and
+    ids and weights `[T, k]`. An id outside `[0, G)` contributes nothing. `activation` is one of `quantize`'s, or a
+    callable on `[T * k, width]`. `weight_input` applies the routing weight before the expert, as Llama4 does.
+    Differentiable in `x`, plain weights, the biases and `expert_weights`.
+    """
+    check_routing(x, expert_ids, expert_weights)
+    _check_weights(x, w_up, w_down, activation)
+    recipe = choose_recipe(_NAME, recipe, w_up, w_down)
+    for name, weight, bias in (("up", w_up, bias_up), ("down", w_down, bias_down)):
+        check_recipe(_NAME, f"w_{name}", weight, recipe, True)
+        if bias is not None:
+            check_beside(_NAME, f"bias_{name}", bias, weight.shape[:2], x.device)
+    return Experts((w_up,), w_down, bias_up, bias_down, activation, recipe)(x, expert_ids, expert_weights, weight_input)

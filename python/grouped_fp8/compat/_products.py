@@ -1,0 +1,89 @@
+"""The layouts that the adapters share, as our operands."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _backward_ops
+from .._arguments import as_group_tensor, check_device, check_float, check_tensor
+from .._layout import from_blocked
+from .._linear import grouped_linear
+from .._recipe import BLOCK, FP8
+from .._storage import ceil_div, round_up
+from .._tensor import QuantizedTensor
+
+_MX_BLOCK = BLOCK["mxfp8"]
+_STAGE = 128  # a weight gradient's kernel reads groups that start on these
+
+
+def check_fp8(function: str, name: str, data: Tensor, *dims: int) -> None:
+    check_tensor(function, name, data)
+    if data.dtype != FP8:
+        raise TypeError(f"{function}: {name} must be {FP8}, got {data.dtype}")
+    if dims and data.ndim not in dims:
+        raise ValueError(
+            f"{function}: {name} must be {' or '.join(f'{d}-D' for d in dims)}, got shape {list(data.shape)}"
+        )
+
+
+def row_scales(function: str, name: str, scale: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The originals take one scale a row in that shape, flat, or with more sizes of 1."""
+    check_tensor(function, name, scale)
+    check_float(function, name, scale.dtype)
+    check_device(function, name, scale, device)
+    squeezed = [[size for size in sizes if size != 1] for sizes in (scale.shape, shape)]
+    if scale.numel() != math.prod(shape) or (len(squeezed[0]) > 1 and squeezed[0] != squeezed[1]):
+        raise ValueError(f"{function}: {name} needs one scale a row, {list(shape)}, got shape {list(scale.shape)}")
+    return scale.reshape(shape).float()
+
+
+def rowwise(function: str, name: str, data: Tensor, scale: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(data, row_scales(function, name, scale, data.shape[:-1], data.device), "rowwise")
+
+
+def _unblocked(blocked: Tensor, data: Tensor, offs: Tensor | None, groups_along: str = "rows") -> Tensor:
+    shape = (*data.shape[:-1], ceil_div(data.shape[-1], _MX_BLOCK))
+    return from_blocked(blocked, shape, offs, groups_along=groups_along)
+
+
+def mx_by_rows(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, offs: Tensor, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    """`[M, K]` by `[G, N, K]`, with blocked scales."""
+    x = QuantizedTensor(a, _unblocked(a_scale, a, offs), "mxfp8")
+    return grouped_linear(x, QuantizedTensor(b, _unblocked(b_scale, b, None), "mxfp8"), offs, out_dtype=dtype, out=out)
+
+
+def by_columns(
+    function: str,
+    operands: tuple[Tensor, Tensor],
+    scales: tuple[Tensor, Tensor],
+    offs: Tensor,
+    recipe: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`[M, K]` by `[N, K]` over each group of K, as `[G, M, N]`. Scales are `[G, rows]`, or blocked."""
+    depth = operands[0].shape[1]
+    check_device(function, "the second operand", operands[1], operands[0].device)
+    offs = as_group_tensor(function, "offs", offs, operands[0].device, depth)
+    if 0 in (*operands[0].shape, *operands[1].shape):
+        return operands[0].new_zeros(len(offs), len(operands[0]), len(operands[1]), dtype=dtype)
+    columns = round_up(depth + len(offs) * (_STAGE - 1), _STAGE)
+
+    def padded(matrices: tuple[Tensor, ...], ends: Tensor, block: int) -> tuple[Tensor, list[Tensor]]:
+        spans = _backward_ops.group_spans(matrices[0].T, ends, None, _STAGE // block)
+        arguments = (spans, _STAGE // block, columns // block)
+        return spans, [_backward_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
+
+    if recipe == "mxfp8":
+        if offs.is_cpu and (offs % _MX_BLOCK).any():
+            raise ValueError(f"{function}: MXFP8 groups along K must end on multiples of 32, got {offs.tolist()}")
+        offs = offs.where(offs % _MX_BLOCK == 0, -1)  # a bad offset, which makes the result NaN
+        ends = offs // _MX_BLOCK
+        plain = tuple(_unblocked(*pair, ends, "columns") for pair in zip(scales, operands, strict=True))
+        first, second = (scale.view(torch.float8_e8m0fnu) for scale in padded(plain, ends, _MX_BLOCK)[1])
+    else:
+        first, second = (scale.contiguous() for scale in scales)
+    spans, (a, b) = padded(operands, offs, 1)
+    return _backward_ops.group_products(a.view(FP8), b.view(FP8), first, second, spans, depth, recipe, dtype)

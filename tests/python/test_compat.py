@@ -1,0 +1,161 @@
+"""The drop-in names against float64 and, where they run, against the originals."""
+
+import importlib
+
+import pytest
+import torch
+from cases import offsets, random_operands, relative_error
+from reference import product, values
+
+import grouped_fp8 as g8
+from grouped_fp8 import compat
+
+SIZES, N, K = [32, 0, 160, 64], 144, 288
+BF16_ERROR = 4e-3
+
+
+def original(name):
+    if name == "scaled_grouped_mm":
+        return torch._scaled_grouped_mm
+    pytest.importorskip("mslk")
+    modules = {"matmul_fp8_row": "mslk.gemm.triton.fp8_gemm", "quantize_fp8_row": "mslk.quantize.triton.fp8_quantize"}
+    return getattr(importlib.import_module(modules[name]) if name in modules else torch.ops.mslk, name)
+
+
+def by_depth(recipe, device, depths=(32, 0, 160, 64)):
+    """Operands whose groups divide K, each quantized on its own, and their product."""
+    parts = [
+        [
+            g8.quantize(torch.randn(rows, max(depth, 1), device=device) * 3**group, recipe)
+            for group, depth in enumerate(depths)
+        ]
+        for rows in (48, N)
+    ]
+    a, b = (torch.cat([q.data[:, :depth] for q, depth in zip(side, depths, strict=True)], 1) for side in parts)
+    expected = torch.stack([values(x)[:, :d] @ values(w)[:, :d].T for x, w, d in zip(*parts, depths, strict=True)])
+    offs = offsets(depths, device)
+    if recipe == "rowwise":
+        return (a, b.T, *(torch.cat([q.scale for q in side]) for side in parts), offs), expected
+    plain = (
+        torch.cat([q.scale.view(torch.uint8) for q, d in zip(side, depths, strict=True) if d], 1) for side in parts
+    )
+    scales = (g8.to_blocked(each.view(torch.float8_e8m0fnu), offs // 32, groups_along="columns") for each in plain)
+    return (a, b.T, *scales, offs), expected
+
+
+def make_call(form, device):
+    """A name, its arguments and the expected result."""
+    x, w = random_operands(SIZES, "mxfp8" if "mx" in form else "rowwise", device, N, K)
+    offs, sizes, stacked = offsets(SIZES, device), torch.tensor(SIZES, device=device), product(x, w, SIZES)
+    rowwise = (x.data, w.data, x.scale, w.scale)
+    if form.endswith("2d-2d"):
+        name = "mx8mx8bf16_grouped_mm" if form.startswith("mx8") else "scaled_grouped_mm"
+        return name, *by_depth(x.recipe.name, device)
+    if "mx" in form:
+        arguments = (x.data, w.data.mT, g8.to_blocked(x.scale, offs), g8.to_blocked(w.scale), offs)
+        return "mx8mx8bf16_grouped_mm" if form.startswith("mx8") else "scaled_grouped_mm", arguments, stacked
+    slabs, slab_scale, batched = x.data.view(4, 64, K), x.scale.view(4, 64), product(x, w, [64] * 4).view(4, 64, N)
+    valid = sizes // 3
+    masked = batched * (torch.arange(64, device=device) < valid[:, None])[..., None]
+    lists = (
+        [x.data[:5], x.data[5:]],
+        [w.data[0], w.data[1, :64]],
+        [x.scale[:5], x.scale[5:]],
+        [w.scale[0], w.scale[1, :64]],
+    )
+    bias = torch.randn(N, device=device)
+    return {
+        "2d-3d": ("scaled_grouped_mm", (x.data, w.data.mT, x.scale, w.scale, offs), stacked),
+        "3d-2d": ("scaled_grouped_mm", (w.data, x.data.T, w.scale, x.scale, offs), stacked.T),
+        "3d-3d": ("scaled_grouped_mm", (slabs, w.data.mT, slab_scale, w.scale), batched),
+        "lists": (
+            "f8f8bf16_rowwise_grouped",
+            lists,
+            [values(x)[:5] @ values(w)[0].T, values(x)[5:] @ values(w)[1, :64].T],
+        ),
+        "stacked": ("f8f8bf16_rowwise_grouped_stacked", (*rowwise, sizes), stacked),
+        "dynamic": ("f8f8bf16_rowwise_grouped_dynamic", (slabs, w.data, slab_scale, w.scale, valid), masked),
+        "dense": (
+            "matmul_fp8_row",
+            (slabs, w.data[0], x.scale, w.scale[0], bias),
+            values(x).view(4, 64, K) @ values(w)[0].T + bias,
+        ),
+    }[form]
+
+
+def assert_matches(result, expected, tolerance=BF16_ERROR):
+    pairs = zip(result, expected, strict=True) if isinstance(expected, list) else [(result, expected)]
+    for got, wanted in pairs:
+        assert got.dtype == torch.bfloat16 and got.shape == wanted.shape and got.is_contiguous()
+        assert relative_error(got, wanted.double()) < tolerance
+
+
+ROWWISE = ["2d-3d", "3d-2d", "3d-3d", "2d-2d", "lists", "stacked", "dynamic", "dense"]
+
+
+@pytest.mark.parametrize("form", [*ROWWISE, "mx 2d-3d", "mx 2d-2d", "mx8 2d-3d", "mx8 2d-2d"])
+def test_against_float64(device, form):
+    name, arguments, expected = make_call(form, device)
+    assert_matches(getattr(compat, name)(*arguments), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ROWWISE)
+def test_against_the_original(form):
+    """The MXFP8 originals need Blackwell."""
+    name, arguments, _ = make_call(form, "cuda")
+    if form == "2d-2d":
+        arguments = by_depth("rowwise", "cuda", (32, 160, 64))[0]  # torch leaves an empty group's result unwritten
+    assert_matches(getattr(compat, name)(*arguments), original(name)(*arguments), 2 * BF16_ERROR)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("limit", [None, 1.5])
+def test_quantizer_against_the_original(limit):
+    arguments = torch.randn(3, 40, K, device="cuda").bfloat16(), limit and torch.tensor([limit], device="cuda")
+    (data, scale), (their_data, their_scale) = (
+        compat.quantize_fp8_row(*arguments),
+        original("quantize_fp8_row")(*arguments),
+    )
+    torch.testing.assert_close(scale, their_scale, rtol=1e-6, atol=0)
+    assert data.dtype == their_data.dtype and (data.float() != their_data.float()).float().mean() < 0.01
+
+
+def test_quantizer_caps_the_maximum(device):
+    data, scale = compat.quantize_fp8_row(torch.tensor([[1.0, -8.0, 0.5]], device=device), torch.tensor([2.0]))
+    assert data.float().tolist() == [[224, -448, 112]] and scale.tolist() == pytest.approx([2 / 448])
+
+
+def test_groups_of_k_of_any_size(device):
+    arguments, expected = by_depth("rowwise", device, (5, 131, 0, 1))
+    for result, wanted in zip(compat.scaled_grouped_mm(*arguments, out_dtype=torch.float32), expected, strict=True):
+        assert (result - wanted).norm() <= 1e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize("form", ["mx8 2d-3d", "mx8 2d-2d"])
+def test_output_argument(device, form):
+    _, arguments, expected = make_call(form, device)
+    output = torch.empty_like(expected, dtype=torch.bfloat16)
+    assert compat.mx8mx8bf16_grouped_mm(*arguments, output) is output
+    assert_matches(output, expected)
+
+
+def test_unzeroed_output_keeps_the_valid_rows(device):
+    _, arguments, expected = make_call("dynamic", device)
+    result = compat.f8f8bf16_rowwise_grouped_dynamic(*arguments, zeroing_output_tensor=False)
+    assert_matches(result.where(expected != 0, 0), expected)
+
+
+def test_errors_name_the_argument():
+    _, (a, b, a_scale, b_scale, offs), _ = make_call("2d-3d", "cpu")
+    _, mx, _ = make_call("mx 2d-2d", "cpu")
+    for message, arguments in {
+        "mat_a must be torch.float8_e4m3fn": (a.float(), b, a_scale, b_scale, offs),
+        r"mat_b \[.., K, N\]": (a, b.mT, a_scale, b_scale, offs),
+        "scale_b needs one scale a row": (a, b, a_scale, b_scale.T, offs),
+        "offsets are needed": (a, b, a_scale, b_scale),
+        "takes no bias": (a, b, a_scale, b_scale, offs, b_scale),
+        "multiples of 32": (*mx[:4], mx[4] - 16),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=f"^scaled_grouped_mm: .*{message}"):
+            compat.scaled_grouped_mm(*arguments)

@@ -1,0 +1,77 @@
+"""The roofline command."""
+
+import csv
+
+import pytest
+import torch
+
+from grouped_fp8.__main__ import main
+from grouped_fp8._tools.shapes import PRESETS
+
+
+def roofline(tmp_path, words):
+    main(["roofline", "--csv", str(tmp_path / "out.csv"), *words.split()])
+    with (tmp_path / "out.csv").open() as file:
+        return [{k: v if k in ("name", "bound") else float(v) for k, v in row.items()} for row in csv.DictReader(file)]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_presets(tmp_path, recipe, preset):
+    h100, h200, b200 = (
+        roofline(tmp_path, f"--gpu {gpu} --recipe {recipe} --shapes {preset}") for gpu in ("H100", "h200", "B200")
+    )
+    for row, newer, newest in zip(h100, h200, b200, strict=True):
+        assert row["fp8_us"] == pytest.approx(row["fp8_gemm_us"] + row["quantize_us"], abs=0.02)
+        assert row["speedup"] == pytest.approx(row["bf16_us"] / row["fp8_us"], rel=0.01)
+        assert row["fp8_us"] >= newer["fp8_us"] >= newest["fp8_us"] > 0
+
+
+def test_cubes(tmp_path):
+    sides = [1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576]
+    rows = roofline(tmp_path, "--shapes pow2_extended")
+    assert [(row["m"], row["n"], row["k"], row["g"]) for row in rows] == [(side, side, side, 1) for side in sides]
+    assert [row["m"] for row in roofline(tmp_path, "--shapes pow2")] == sides[::2]
+
+
+def test_what_bounds_a_shape(tmp_path):
+    (tmp_path / "in.csv").write_text(
+        "m,n,k,g\n1,8192,8192,1\n1,8192,8192,256\n8192,8192,8192,1\n65536,16,8192,1\n1,8,8,1"
+    )
+    rows = roofline(tmp_path, f"--shapes {tmp_path / 'in.csv'}")
+    assert [row["bound"] for row in rows] == ["memory", "memory", "compute", "quantization", "launch"]
+    assert rows[0]["fp8_gemm_us"] == rows[1]["fp8_gemm_us"]  # idle experts cost nothing
+    assert rows[3]["speedup"] < 1 < rows[2]["speedup"] < 2
+
+
+def test_fusion_saves_a_pass_over_the_activations(tmp_path):
+    shape = "--m 32768 --n 2048 --k 4096"
+    plain, relu, swiglu = (roofline(tmp_path, shape + fuse)[0] for fuse in ("", " --fuse relu", " --fuse swiglu"))
+    assert plain["quantize_us"] == relu["quantize_us"] == pytest.approx(swiglu["quantize_us"] * 3 / 5, rel=0.01)
+    assert plain["bf16_us"] < relu["bf16_us"] < swiglu["bf16_us"]
+    assert swiglu["unfused_us"] - swiglu["fp8_us"] == pytest.approx(4 * 32768 * 4096 / 3e6, rel=0.05)
+
+
+def test_plot(tmp_path):
+    roofline(tmp_path, f"--shapes qwen3 --fuse relu --plot {tmp_path / 'plot.png'}")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_refusals(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (tmp_path / "out.csv").write_text("m,n,k\n1,2,3\n")
+    for message, words in {
+        "--measure needs the GPU": "--shapes pow2 --measure",
+        "would be overwritten": f"--shapes {tmp_path / 'out.csv'}",
+        "apply to a model": "--shapes pow2 --tokens 4",
+        "fast_accum needs": "--shapes pow2 --recipe blockwise --fast-accum",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            roofline(tmp_path, words)
+    assert (tmp_path / "out.csv").read_text() == "m,n,k\n1,2,3\n"
+
+
+@pytest.mark.gpu
+def test_measuring(tmp_path):
+    gpu = torch.cuda.get_device_name().split()[1]
+    (row,) = roofline(tmp_path, f"--gpu {gpu} --m 64 --n 2048 --k 4096 --g 8 --fuse swiglu --measure")
+    assert all(row[f"measured_{name}_us"] > 0 for name in ("bf16", "fp8_gemm", "fp8", "unfused"))
