@@ -30,7 +30,7 @@ def _microseconds(call: Callable[[], object]) -> float:
 def time_host(names: list[str]) -> dict[str, float]:
     shape = Shape("", 16, 64, 256, 512)
     call = Call(Operands(shape), random_routing(shape, 0))
-    x, w = call.operands.quantized("rowwise")
+    x, w = call.operands.quantized(g8.Recipe("rowwise"))
     calls: dict[str, Callable[[], object]] = {
         "operator": lambda: torch.ops.grouped_fp8.grouped_gemm(x.data, w.data, x.scale, w.scale, call.offs, "rowwise"),
         "grouped_linear": lambda: g8.grouped_linear(x, w, call.offs),

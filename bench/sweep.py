@@ -81,6 +81,7 @@ def main() -> None:
                     cell = " ".join(f"{config}/{tokens}={us:.4g}" for (config, tokens), us in times)
                     writer.writerow([shape.name, shape.G, shape.M, shape.N, shape.K, routing, layout, name, cell])
                 del trial
+            torch.cuda.empty_cache()  # nothing else frees the finished graphs' memory
 
 
 if __name__ == "__main__":

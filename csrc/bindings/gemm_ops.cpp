@@ -1,5 +1,5 @@
 // The CUDA kernels of the GEMM operators. The package's _ops.py declares their schemas.
-#include "bindings/tensors.h"
+#include "bindings/operators.h"
 #include "runtime/gemm.h"
 
 namespace g8::bindings {
@@ -57,21 +57,6 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
   run_gemm(args, a, call);
 }
 
-Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                    const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
-                    const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype) {
-  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
-  const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
-  const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
-  if (!has_kernels(a)) {
-    return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes,
-                                             bias, fast_accum, out_dtype));
-  }
-  const Tensor out = empty_dense(a, leading_sizes(a, 1, {problem.n}), out_type);
-  multiply(operands, problem, out, true);
-  return out;
-}
-
 void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
                       const Tensor& b_scale, const OptionalTensor& offs, const std::string& recipe,
                       const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum) {
@@ -123,6 +108,21 @@ Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, c
 }
 
 }  // namespace
+
+Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
+                    const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
+                    const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype) {
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
+  const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
+  const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
+  if (!has_kernels(a)) {
+    return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes,
+                                             bias, fast_accum, out_dtype));
+  }
+  const Tensor out = empty_dense(a, leading_sizes(a, 1, {problem.n}), out_type);
+  multiply(operands, problem, out, true);
+  return out;
+}
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));

@@ -1,6 +1,6 @@
 // The CUDA kernels of the private operators behind moe(). The package has checked their arguments, and its
 // _moe_ops.py says what they return.
-#include "bindings/tensors.h"
+#include "bindings/operators.h"
 #include "kernels/moe.h"
 #include "runtime/quantize.h"
 
@@ -40,13 +40,10 @@ std::tuple<Tensor, Tensor, Tensor> route_op(const Tensor& expert_ids, int64_t gr
   return {ends, row_of_slot, slot_of_row};
 }
 
-std::tuple<Tensor, Tensor> quantize_routed(const Tensor& tokens, const Tensor& slot_of_row, int64_t picks,
-                                           const OptionalTensor& slot_weights, const std::string& recipe,
-                                           const OptionalString& rounding, bool fold) {
-  if (!has_kernels(tokens)) {
-    return call_portable<Tensor, Tensor>("_quantize_routed", tokens, slot_of_row, picks, slot_weights, recipe,
-                                         rounding, fold);
-  }
+// Each row's token, times its slot's weight if there are weights, quantized.
+Quantized quantize_routed(const Tensor& tokens, const Tensor& slot_of_row, int64_t picks,
+                          const OptionalTensor& slot_weights, const std::string& recipe,
+                          const OptionalString& rounding, bool fold) {
   const CudaCall cuda(tokens);
   Quantization job = check_quantize({describe(tokens), false, recipe, std::nullopt, rounding, fold});
   job.rows = slot_of_row.numel();
@@ -86,11 +83,36 @@ Tensor dot_picked(const Tensor& source, const Tensor& index, const Tensor& other
   return dots;
 }
 
+Tensor moe_layer(const Tensor& x, const Tensor& expert_ids, const Tensor& expert_weights, bool weight_input,
+                 const Tensor& up, const Tensor& up_scale, const OptionalTensor& up_bias, const Tensor& down,
+                 const Tensor& down_scale, const OptionalTensor& down_bias, const std::string& activation,
+                 const std::string& recipe, const OptionalString& rounding, bool fold, bool fast_accum) {
+  if (!has_kernels(x)) {
+    return std::get<0>(call_portable<Tensor>("_moe", x, expert_ids, expert_weights, weight_input, up,
+                                             up_scale, up_bias, down, down_scale, down_bias, activation,
+                                             recipe, rounding, fold, fast_accum));
+  }
+  const OptionalTensor none, weights = expert_weights;
+  const auto [offs, row_of_slot, slot_of_row] = route_op(expert_ids, up.size(0));
+  const auto multiply = [&, &offs = offs](const Quantized& rows, const Tensor& w, const Tensor& scale,
+                                          const OptionalTensor& bias) {
+    return grouped_gemm(std::get<0>(rows), w, std::get<1>(rows), scale, offs,
+                        recipe == "tensorwise" || fold ? "rowwise" : recipe, none, bias, fast_accum,
+                        x.scalar_type());
+  };
+  Tensor rows = multiply(quantize_routed(x, slot_of_row, expert_ids.size(1), weight_input ? weights : none,
+                                         recipe, rounding, fold),
+                         up, up_scale, up_bias);
+  rows = multiply(quantize(rows, recipe, activation, rounding, fold, std::nullopt, none, none, none), down,
+                  down_scale, down_bias);
+  return sum_picked(rows, row_of_slot, weight_input ? none : weights);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
+  library.impl("_moe", TORCH_BOX(&moe_layer));
   library.impl("_route", TORCH_BOX(&route_op));
-  library.impl("_quantize_routed", TORCH_BOX(&quantize_routed));
   library.impl("_sum_picked", TORCH_BOX(&sum_picked));
   library.impl("_dot_picked", TORCH_BOX(&dot_picked));
 }

@@ -1,11 +1,9 @@
 // The CUDA kernels of the quantizer operators. Their results' strides must match the package's _storage.py.
-#include "bindings/tensors.h"
+#include "bindings/operators.h"
 #include "runtime/quantize.h"
 
 namespace g8::bindings {
 namespace {
-
-using Quantized = std::tuple<Tensor, Tensor>;
 
 Tensor empty_scale(const Tensor& data, const Quantization& job, bool is_weight, bool fold) {
   if (job.recipe == Recipe::kTensorwise && is_weight) {
@@ -31,21 +29,6 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
       amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;
   run_quantizer(args, job.recipe, call.is_weight, call.fold, groups, cuda.gpu(), cuda.stream());
   return {data, scale};
-}
-
-Quantized quantize(const Tensor& x, const std::string& recipe, const OptionalString& activation,
-                   const OptionalString& rounding, bool fold, std::optional<double> amax_limit,
-                   const OptionalTensor& amax_limit_tensor, const OptionalTensor& offs,
-                   const OptionalTensor& sizes) {
-  const QuantizeCall call{describe(x),    false,          recipe,     activation,
-                          rounding,       fold,           amax_limit, describe(amax_limit_tensor),
-                          describe(offs), describe(sizes)};
-  const Quantization job = check_quantize(call);
-  if (!has_kernels(x)) {
-    return call_portable<Tensor, Tensor>("quantize", x, recipe, activation, rounding, fold, amax_limit,
-                                         amax_limit_tensor, offs, sizes);
-  }
-  return run(x, call, job, amax_limit_tensor, view_groups(job.grouping, job.groups, job.rows, offs, sizes));
 }
 
 Quantized quantize_weight(const Tensor& w, const std::string& recipe, const OptionalString& rounding,
@@ -75,6 +58,21 @@ Quantized fold(const Tensor& mx_data, const Tensor& mx_scale) {
 }
 
 }  // namespace
+
+Quantized quantize(const Tensor& x, const std::string& recipe, const OptionalString& activation,
+                   const OptionalString& rounding, bool fold, std::optional<double> amax_limit,
+                   const OptionalTensor& amax_limit_tensor, const OptionalTensor& offs,
+                   const OptionalTensor& sizes) {
+  const QuantizeCall call{describe(x),    false,          recipe,     activation,
+                          rounding,       fold,           amax_limit, describe(amax_limit_tensor),
+                          describe(offs), describe(sizes)};
+  const Quantization job = check_quantize(call);
+  if (!has_kernels(x)) {
+    return call_portable<Tensor, Tensor>("quantize", x, recipe, activation, rounding, fold, amax_limit,
+                                         amax_limit_tensor, offs, sizes);
+  }
+  return run(x, call, job, amax_limit_tensor, view_groups(job.grouping, job.groups, job.rows, offs, sizes));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("quantize", TORCH_BOX(&quantize));

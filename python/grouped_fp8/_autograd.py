@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _backward_ops
+from . import _backward_ops, _ops
 from ._operands import (
+    Fp8,
     Operand,
     fp8_activation,
     fp8_both_ways,
@@ -14,7 +15,6 @@ from ._operands import (
     fp8_weight,
     fp8_weight_and_maxima,
     group_alignment,
-    multiply,
     row_count,
 )
 from ._recipe import Recipe, kernel_recipe
@@ -32,6 +32,12 @@ def _split(operand: Operand) -> _Parts:
 
 def _join(data: Tensor, scale: Tensor | None, recipe: Recipe | None) -> Operand:
     return data if scale is None or recipe is None else wrap(data, scale, recipe)
+
+
+def _multiply(
+    a: Fp8, b: Fp8, offs: Tensor | None, sizes: Tensor | None, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
+) -> Tensor:
+    return _ops.grouped_gemm(a[0], b[0], a[1], b[1], offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum, dtype)
 
 
 def _order(tensor: Tensor) -> tuple[int, ...]:
@@ -104,7 +110,7 @@ class _GroupedLinear(torch.autograd.Function):
         # The weight itself, not an FP8 copy: it costs nothing, and FSDP can still free it between the passes.
         for_dx = (weight_data, weight_scale, maxima, offs, sizes) if wants_dx else (None,) * 5
         ctx.save_for_backward(spans, *for_dx, *kept)
-        return multiply(a, b, offs, sizes, bias, recipe, out_dtype)
+        return _multiply(a, b, offs, sizes, bias, recipe, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -124,7 +130,7 @@ class _GroupedLinear(torch.autograd.Function):
         if wants_dx:
             a = fp8_activation(dy, recipe, offs, sizes) if by_rows is None else by_rows
             b = fp8_transposed_weight(_join(weight_data, weight_scale, ctx.weight_recipe), recipe, maxima)
-            dx = _in_order(multiply(a, b, offs, sizes, None, recipe, ctx.x_dtype), ctx.x_order)
+            dx = _in_order(_multiply(a, b, offs, sizes, None, recipe, ctx.x_dtype), ctx.x_order)
         if wants_dbias:
             dbias = _in_order(_backward_ops.group_sums(dy, spans).to(ctx.bias_dtype), ctx.bias_order)
         return (dx, dw, dbias, *[None] * 9)

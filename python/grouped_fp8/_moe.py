@@ -1,4 +1,4 @@
-"""A whole layer of experts: route, multiply, activate, multiply and combine."""
+"""A whole layer of experts: route, activate, multiply and combine."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 from . import _moe_ops
 from ._activations import ACTIVATIONS, GATED
 from ._arguments import check_beside, check_device, check_float, check_tensor
-from ._autograd import differentiable_linear
-from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, multiply, needs_grad
+from ._linear import grouped_linear
+from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_weight, needs_grad
 from ._portable.moe import by_row
 from ._quantize import check_weight_shape
 from ._recipe import Recipe
@@ -51,9 +51,14 @@ class _Carry(torch.autograd.Function):
         return source_grad, weights_grad, None, None, None
 
 
+def _carried(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:
+    carry = _Carry.apply if needs_grad(source, weights) else _carry
+    return carry(source, weights, row_of_slot, slot_of_row, to_rows)
+
+
 @dataclass
 class Experts:
-    """Checked weights. A checkpoint that scales gate and up apart may need them multiplied apart, as two `ups`."""
+    """Checked weights. A checkpoint that scales gate and up apart may give two `ups`, with no bias."""
 
     ups: Sequence[Operand]
     down: Operand
@@ -63,43 +68,29 @@ class Experts:
     recipe: Recipe
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
-        recipe, dtype = self.recipe, x.dtype
+        recipe, activation = self.recipe, self.activation
+        is_recorded = needs_grad(x, expert_weights, self.down, self.bias_up, self.bias_down, *self.ups)
+        if is_recorded or len(self.ups) > 1 or not isinstance(activation, str):
+            return self._step_by_step(x, expert_ids, expert_weights, weight_input)
+        up, down = (*fp8_weight(self.ups[0], recipe), self.bias_up), (*fp8_weight(self.down, recipe), self.bias_down)
+        options = (activation, recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum)
+        return _moe_ops.layer(x, expert_ids, expert_weights, weight_input, *up, *down, *options)
+
+    def _step_by_step(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
         offs, row_of_slot, slot_of_row = _moe_ops.route(expert_ids, self.down.shape[0])
         weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
-        biases = [None] * len(self.ups) if self.bias_up is None else self.bias_up.chunk(len(self.ups), -1)
 
-        if needs_grad(x, weights_in, self.bias_up, *self.ups):
-            rows = _Carry.apply(x, weights_in, row_of_slot, slot_of_row, True)
-            parts = [
-                differentiable_linear(rows, up, offs, None, bias, recipe, dtype)
-                for up, bias in zip(self.ups, biases, strict=True)
-            ]
+        def linear(rows: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
+            return grouped_linear(rows, weight, offs, bias=bias, recipe=self.recipe, out_dtype=x.dtype)
+
+        rows = _carried(x, weights_in, row_of_slot, slot_of_row, True)
+        if len(self.ups) == 1:
+            rows = linear(rows, self.ups[0], self.bias_up)
         else:
-            picks = expert_ids.shape[1]
-            rows = _moe_ops.quantize_routed(
-                x, slot_of_row, picks, weights_in, recipe.name, recipe.rounding, recipe.fold
-            )
-            parts = [
-                multiply(rows, fp8_weight(up, recipe), offs, None, bias, recipe, dtype)
-                for up, bias in zip(self.ups, biases, strict=True)
-            ]
-        results = self._down(parts[0] if len(parts) == 1 else torch.cat(parts, 1), offs)
-        if needs_grad(results, weights_out):
-            return _Carry.apply(results, weights_out, row_of_slot, slot_of_row, False)
-        return _moe_ops.sum_picked(results, row_of_slot, weights_out)
-
-    def _down(self, hidden: Tensor, offs: Tensor) -> Tensor:
-        recipe, dtype, name = self.recipe, hidden.dtype, self.activation
-        if not isinstance(name, str):
-            expected, device = (hidden.shape[0], self.down.shape[2]), hidden.device
-            hidden = name(hidden)
-            check_beside(_NAME, "activation's result", hidden, expected, device)
-        fused = name if isinstance(name, str) else None
-        if needs_grad(hidden, self.down, self.bias_down):
-            hidden = ACTIVATIONS[fused](hidden) if fused else hidden
-            return differentiable_linear(hidden, self.down, offs, None, self.bias_down, recipe, dtype)
-        rows = fp8_activation(hidden, recipe, offs, None, fused)
-        return multiply(rows, fp8_weight(self.down, recipe), offs, None, self.bias_down, recipe, dtype)
+            rows = torch.cat([linear(rows, half, None) for half in self.ups], 1)
+        rows = ACTIVATIONS[self.activation](rows) if isinstance(self.activation, str) else self.activation(rows)
+        check_beside(_NAME, "activation's result", rows, (slot_of_row.shape[0], self.down.shape[2]), x.device)
+        return _carried(linear(rows, self.down, self.bias_down), weights_out, row_of_slot, slot_of_row, False)
 
 
 def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:

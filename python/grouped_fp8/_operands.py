@@ -58,12 +58,6 @@ def needs_grad(*values: Operand | None) -> bool:
     return False
 
 
-def multiply(
-    a: Fp8, b: Fp8, offs: Tensor | None, sizes: Tensor | None, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
-) -> Tensor:
-    return _ops.grouped_gemm(a[0], b[0], a[1], b[1], offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum, dtype)
-
-
 def _as_held(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
     if recipe.fold and operand.recipe.name == "mxfp8":
         return _ops.fold(operand.data, operand.scale)
@@ -74,14 +68,12 @@ def _per_group(data: Tensor, scale: Tensor) -> Fp8:
     return data, scale if scale.ndim else scale.expand(data.shape[:-2])
 
 
-def fp8_activation(
-    x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None, activation: str | None = None
-) -> Fp8:
+def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
     if isinstance(x, QuantizedTensor):
         return _as_held(x, recipe)
     if recipe.name == "tensorwise":
-        return _ops.quantize_activation(x, recipe.name, activation, offs=offs, sizes=sizes)
-    return _ops.quantize_activation(x, recipe.name, activation, recipe.rounding, recipe.fold)
+        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
+    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
 
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:

@@ -36,7 +36,7 @@ def _check_entry(entry: object, where: str) -> None:
         if field not in entry:
             raise ValueError(f"{where} has no {field!r}")
         value = entry[field]
-        if type(value) is not kind or not (value.isprintable() if isinstance(value, str) else 0 <= value < 2**31):
+        if type(value) is not kind or not (entry[field].isprintable() if kind is str else 0 <= entry[field] < 2**31):
             raise ValueError(f"{where}: {field} must be {_RULES[kind]}, got {value!r:.60}")
     problem_of(entry, where.encode(errors="replace").decode())
 

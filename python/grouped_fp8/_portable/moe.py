@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._recipe import Recipe, kernel_recipe
+from .gemm import grouped_gemm
 from .quantize import quantize
 
 
@@ -35,7 +37,29 @@ def by_row(slot_of_row: Tensor, picks: int, weights: Tensor | None) -> tuple[Ten
     return slots // max(picks, 1), None if weights is None else weights.flatten()[slots.clamp_min(0)]
 
 
-def quantize_routed(
-    x: Tensor, slot_of_row: Tensor, picks: int, weights: Tensor | None, recipe: str, rounding: str | None, fold: bool
-) -> tuple[Tensor, Tensor]:
-    return quantize(sum_picked(x.float(), *by_row(slot_of_row, picks, weights)), recipe, None, rounding, fold)
+def layer(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    weight_input: bool,
+    up: Tensor,
+    up_scale: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_scale: Tensor,
+    down_bias: Tensor | None,
+    activation: str,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+    fast_accum: bool,
+) -> Tensor:
+    offs, row_of_slot, slot_of_row = route(expert_ids, len(up))
+    weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
+    scaling = kernel_recipe(Recipe(recipe, fold=fold))
+    rows = sum_picked(x.float(), *by_row(slot_of_row, expert_ids.shape[1], weights_in))
+    data, scale = quantize(rows, recipe, None, rounding, fold)
+    rows = grouped_gemm(data, up, scale, up_scale, offs, scaling, None, up_bias, fast_accum, x.dtype)
+    data, scale = quantize(rows, recipe, activation, rounding, fold)
+    rows = grouped_gemm(data, down, scale, down_scale, offs, scaling, None, down_bias, fast_accum, x.dtype)
+    return sum_picked(rows, row_of_slot, weights_out)
