@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(grouped_fp8 LANGUAGES CXX)
 
 set(G8_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is found")
+set(G8_ARCHITECTURES "89;90;100;120" CACHE STRING "The GPUs to build kernels for")
 option(G8_TESTS "Build the ctest programs" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -13,6 +14,11 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall>")
+
+string(REGEX REPLACE "[, ]+" ";" G8_ARCHITECTURES "${G8_ARCHITECTURES}")
+if(NOT G8_ARCHITECTURES MATCHES "^(89|90|100|120)(;(89|90|100|120))*$")
+  message(FATAL_ERROR "G8_ARCHITECTURES must list some of 89, 90, 100 and 120, got '${G8_ARCHITECTURES}'")
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(third_party/packages.cmake)
@@ -27,8 +33,8 @@ function(g8_layer target layer)
 endfunction()
 
 # Shared, so that the Python module and the operators see the same overrides and tuning table.
-add_library(grouped_fp8_core SHARED csrc/core/checks.cpp csrc/core/cost_model.cpp csrc/core/planner.cpp
-                                    csrc/core/tuning.cpp)
+add_library(grouped_fp8_core SHARED csrc/core/architectures.cpp csrc/core/checks.cpp
+                                    csrc/core/cost_model.cpp csrc/core/planner.cpp csrc/core/tuning.cpp)
 g8_layer(grouped_fp8_core core)
 
 g8_find_pybind11()
@@ -42,6 +48,8 @@ if(G8_CUDA)
 endif()
 if(G8_CUDA AND CMAKE_CUDA_COMPILER)
   include(cmake/cuda.cmake)
+  list(JOIN G8_ARCHITECTURES "," built)
+  set_source_files_properties(csrc/core/architectures.cpp PROPERTIES COMPILE_DEFINITIONS "G8_BUILT=${built}")
 elseif(G8_CUDA STREQUAL "ON")
   message(FATAL_ERROR "G8_CUDA is ON, but no nvcc was found. Put it on PATH or set CUDACXX.")
 else()

@@ -1,6 +1,6 @@
 """Drives CMake and Ninja; CMakeLists.txt describes the build.
 
-G8_CUDA (AUTO, ON or OFF), G8_BUILD_DIR, CUTLASS_DIR and CMAKE_BUILD_PARALLEL_LEVEL are read from the environment.
+G8_CUDA, G8_ARCHITECTURES, G8_BUILD_DIR, CUTLASS_DIR and CMAKE_BUILD_PARALLEL_LEVEL are read from the environment.
 """
 
 import os
@@ -23,6 +23,9 @@ class CMakeBuild(build_ext):
         with tempfile.TemporaryDirectory() as scratch:
             build = os.environ.get("G8_BUILD_DIR", scratch)
             options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DG8_CUDA={os.environ.get('G8_CUDA', 'AUTO')}"]
+            # Unsetting it restores the default in a folder that an earlier build has configured.
+            architectures = os.environ.get("G8_ARCHITECTURES")
+            options.append(f"-DG8_ARCHITECTURES={architectures}" if architectures else "-UG8_ARCHITECTURES")
             subprocess.run(
                 ["cmake", "-S", Path(__file__).resolve().parent, "-B", build, "-GNinja", *options], check=True
             )

@@ -4,6 +4,7 @@
 #include "kernels/backward.h"
 #include "kernels/cuda_error.h"
 #include "kernels/layout.h"
+#include "runtime/gemm.h"
 
 namespace g8::bindings {
 namespace {
@@ -146,13 +147,13 @@ Tensor group_sums(const Tensor& input, const Tensor& spans) {
 
 Tensor group_products_bf16(const Tensor& left, const Tensor& right, const Tensor& spans,
                            ScalarType out_dtype) {
-  if (!has_kernels(left))
+  if (support(left).gemm != Architecture::kSm90)
     return std::get<0>(call_portable<Tensor>("_group_products_bf16", left, right, spans, out_dtype));
   const CudaCall cuda(left);
   const Tensor a = with_plain_rows(left), b = with_plain_rows(right);
   const Tensor out = empty_dense(a, {spans.size(0), a.sizes().back(), b.sizes().back()}, out_dtype);
-  multiply_groups_bf16(view_rows(a), view_rows(b), spans_of(spans), spans.size(0), out.data_ptr(),
-                       dtype_of(out_dtype), cuda.stream());
+  run_bf16_products(view_rows(a), view_rows(b), spans_of(spans), spans.size(0), out.data_ptr(),
+                    dtype_of(out_dtype), cuda.stream());
   return out;
 }
 

@@ -24,7 +24,10 @@ py::dict plan(const Problem& problem, const Gpu& gpu) {
 
 void bind_choices(py::module_& module) {
   py::class_<Gpu>(module, "Gpu")
-      .def(py::init<std::string, int, int, double>())
+      .def(py::init([](const std::string& name, int sm_count, int shared_bytes, double bytes_per_cycle,
+                       int capability) {
+        return Gpu{name, sm_count, shared_bytes, bytes_per_cycle, support_for(capability).gemm};
+      }))
       .def_readonly("name", &Gpu::name);
   py::class_<Problem>(module, "Problem")
       .def(py::init([](const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
@@ -32,11 +35,12 @@ void bind_choices(py::module_& module) {
         const Scaling scaling = scaling_for(function, recipe_named(function, recipe), fast_accum);
         return problem_named(function, layout, m, n, k, groups, scaling);
       }))
+      .def_readwrite("sums_to_float", &Problem::sums_to_float)
       .def("bucket_rows", bucket_rows)
       .def("accepts", [](const Problem& problem, std::string_view config, int tokens) {
         return is_valid({tile_named(config), tokens}, problem);
       });
-  module.attr("GPU_NAMES") = std::vector<std::string>{"H100", "H200"};
+  module.attr("GPU_NAMES") = std::vector<std::string>{"H100", "H200", "B200"};
   module.def("named_gpu", named_gpu);
   module.def("plan", plan);
   module.def("candidates", [](const Problem& problem, const Gpu& gpu) {
@@ -46,10 +50,24 @@ void bind_choices(py::module_& module) {
     }
     return choices;
   });
-  module.def("tile_names", [] {
-    std::vector<std::string> names;
-    for (const TileConfig& tile : kTiles) names.push_back(tile.name);
-    return names;
+  module.def(
+      "tile_names",
+      [](const Gpu* gpu) {
+        std::vector<std::string> names;
+        for (const TileConfig& tile : kTiles) {
+          if (!gpu || tile.architecture == gpu->architecture) names.push_back(tile.name);
+        }
+        return names;
+      },
+      py::arg("gpu") = nullptr);
+}
+
+void bind_support(py::module_& module) {
+  module.attr("ARCHITECTURES") = built_architectures();
+  module.def("backend", [](int capability) {
+    const Support support = support_for(capability);
+    const char* names[] = {"portable", "sm90", "sm100"};
+    return std::pair(names[static_cast<int>(support.gemm)], support.is_missing);
   });
 }
 
@@ -95,6 +113,7 @@ void bind_cost_model(py::module_& module) {
 
 void bind_planning(py::module_& module) {
   bind_choices(module);
+  bind_support(module);
   bind_steering(module);
   bind_cost_model(module);
 }

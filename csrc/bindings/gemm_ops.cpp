@@ -1,5 +1,6 @@
 // The CUDA kernels of the GEMM operators. The package's _ops.py declares their schemas.
 #include "bindings/operators.h"
+#include "core/errors.h"
 #include "runtime/gemm.h"
 
 namespace g8::bindings {
@@ -47,6 +48,14 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
   args.x_scale = {a_scale.data_ptr(), 0, *joint_stride(a_scale, scale_columns),
                   scale_columns ? a_scale.strides().back() : 0};
   args.w_scale = view_weight_factors(operands.b_scale, has_groups);
+  args.w_scale_is_blocked = problem.scaling == Scaling::kMx && operands.b_scale.dim() < b.dim();
+  if (args.w_scale_is_blocked &&
+      (call.gpu().architecture != Architecture::kSm100 || args.w_scale.row_stride != 1 ||
+       !is_aligned(args.w_scale.data, args.w_scale.group_stride))) {
+    refuse(
+        "grouped_gemm",
+        "a blocked b_scale needs the sm100 backend, and to_blocked's own strides; pass it as [G, N, K / 32]");
+  }
   if (operands.bias) {
     args.bias = view_weight_factors(*operands.bias, has_groups);
     args.bias_dtype = dtype_of(operands.bias->scalar_type());
@@ -62,7 +71,7 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
                       const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum) {
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
   const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
-  if (!has_kernels(a)) {
+  if (!support(a).multiplies(problem.scaling)) {
     call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum);
   } else if (has_plain_rows(out) && (problem.m <= 1 || *joint_stride(out, 1) >= problem.n)) {
     multiply(operands, problem, out, false);
@@ -77,18 +86,19 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
 Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
                       const Tensor& spans, int64_t summed_rows, const std::string& recipe,
                       ScalarType out_dtype) {
-  if (!has_kernels(a)) {
+  const char* function = "the weight gradient";
+  const Scaling scaling = scaling_for(function, recipe_named(function, recipe), false);
+  if (!support(a).multiplies(scaling)) {
     return std::get<0>(call_portable<Tensor>("_group_products", a, b, a_scale, b_scale, spans, summed_rows,
                                              recipe, out_dtype));
   }
-  const char* function = "the weight gradient";
   const int64_t groups = spans.size(0), rows = a.size(0), n = b.size(0), depth = a.size(1);
   check_problem(function, groups * rows, n, depth, groups);
   const CudaCall call(a);
   const Tensor out = empty_dense(a, {groups, rows, n}, out_dtype);
   GemmArgs args{};
-  args.problem = problem_named(function, "wgrad", summed_rows, rows, n, groups,
-                               scaling_for(function, recipe_named(function, recipe), false));
+  args.problem = problem_named(function, "wgrad", summed_rows, rows, n, groups, scaling);
+  args.problem.sums_to_float = out_dtype != ScalarType::BFloat16;
   args.groups = {Grouping::kUniform, args.problem.groups, args.problem.m};
   args.x = {a.data_ptr(), a.stride(0)};
   args.w = {b.data_ptr(), b.stride(0)};
@@ -115,7 +125,7 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, con
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
   const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
   const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
-  if (!has_kernels(a)) {
+  if (!support(a).multiplies(problem.scaling)) {
     return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes,
                                              bias, fast_accum, out_dtype));
   }

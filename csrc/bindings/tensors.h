@@ -71,7 +71,8 @@ class CudaCall {
   cudaStream_t stream_;
 };
 
-inline bool has_kernels(const Tensor& first) { return device_at(first.get_device_index()).has_kernels; }
+inline const Support& support(const Tensor& first) { return device_at(first.get_device_index()).support; }
+inline bool has_kernels(const Tensor& first) { return support(first).has_kernels; }
 
 template <class... Results, size_t... kIndex>
 std::tuple<Results...> unbox([[maybe_unused]] const StableIValue* stack, std::index_sequence<kIndex...>) {

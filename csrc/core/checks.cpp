@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "core/blocked_layout.h"
 #include "core/errors.h"
 
 namespace g8 {
@@ -136,6 +137,8 @@ void check_scales(const Checker& check, const GemmCall& call, Recipe recipe) {
   const int64_t n = call.b.size(-2), blocks = ceil_div(call.b.size(-1), mx ? kMxBlock : kBlockwiseBlock);
   if (mx || recipe == Recipe::kBlockwise) {
     check.shaped("a_scale", call.a_scale, a_rows.then(blocks));
+    const int64_t blocked_bytes = round_up(n, kBlockedRows) * round_up(blocks, kBlockedColumns);
+    if (mx && groups.then(blocked_bytes).matches(call.b_scale)) return;
     check.shaped("b_scale", call.b_scale, groups.then(mx ? n : ceil_div(n, kBlockwiseBlock)).then(blocks));
     return;
   }
@@ -270,7 +273,10 @@ Problem check_gemm(const GemmCall& call) {
     check.device("out", *call.out);
     check.shaped("out", *call.out, leading(a, 1).then(n));
   }
-  return {int(m), int(n), int(k), int(groups), grouping, scaling_for(function, recipe, call.fast_accum)};
+  return {int(m),   int(n),
+          int(k),   int(groups),
+          grouping, scaling_for(function, recipe, call.fast_accum),
+          false,    call.out_dtype != Dtype::kBfloat16};
 }
 
 Quantization check_quantize(const QuantizeCall& call) {

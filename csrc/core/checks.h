@@ -38,6 +38,7 @@ struct GemmCall {
   Dtype out_dtype;
   const char* out_dtype_name;
 };
+// An MX b_scale may have one dimension fewer than b, with each group's scales in the blocked layout.
 Problem check_gemm(const GemmCall& call);
 
 struct QuantizeCall {

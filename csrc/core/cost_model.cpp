@@ -14,6 +14,13 @@ double soft_max(double a, double b, double c) {
   return std::sqrt(std::sqrt(square(square(a)) + square(square(b)) + square(square(c))));
 }
 
+// FBGEMM's best tiles for Llama4's 16 experts are the narrowest that hold twice the mean group.
+double blackwell_rank(const Problem& problem, int tokens) {
+  const double mean_rows = double(problem.m) / std::clamp(problem.m, 1, problem.groups);
+  const double wanted = knows_sizes(problem) ? mean_rows : 2 * mean_rows;
+  return tokens >= wanted ? -1.0 / tokens : 1.0 / tokens;
+}
+
 }  // namespace
 
 CostModel::CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs)
@@ -46,6 +53,7 @@ double CostModel::tiles_per_group(double limit) const {
 
 double CostModel::cycles(const Plan& plan) const {
   const TileConfig& tile = kTiles[plan.tile];
+  if (tile.architecture == Architecture::kSm100) return blackwell_rank(problem_, tile.tokens);
   const bool is_wide = tile.warpgroups() > 1, is_clustered = tile.cluster > 1, is_exact = spread_ == 0;
   const double m = problem_.m, n = problem_.n, k = problem_.k;
   const double limit = plan.schedule.token_limit, step = plan.schedule.token_step;

@@ -17,7 +17,7 @@ class CostModel {
  public:
   CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs);
 
-  // In SM cycles.
+  // In SM cycles on Hopper. For Blackwell, where nothing has been measured, only the order means anything.
   double cycles(const Plan& plan) const;
 
  private:

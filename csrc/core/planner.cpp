@@ -18,10 +18,18 @@ constexpr int kMinStages = 2;
 // Tokens, tile + 1 and the SM limit, in one word so that a reader never sees half of a change.
 std::atomic<uint64_t> packed_overrides{0};
 
+bool can_run(TileId id, const Problem& problem, const Gpu& gpu) {
+  return kTiles[id].architecture == gpu.architecture && can_run(kTiles[id], problem);
+}
+
 // Nothing if the tile cannot run on this many SMs.
 std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, Choice choice) {
   const auto [id, token_limit] = choice;
   const TileConfig& tile = kTiles[id];
+  if (tile.architecture == Architecture::kSm100) {  // CUTLASS schedules the tiles, and picks the stages
+    const int blocks = sm_count / tile.cluster * tile.cluster;
+    return blocks ? std::optional(Plan{id, {token_limit}, {}, blocks, false}) : std::nullopt;
+  }
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
   const int blocks_per_sm = whole_gpu ? tile.blocks_per_sm : 1;
@@ -47,7 +55,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 // The next narrower cut worth costing, or 0. Narrower tiles give a small problem enough of them for all the
 // SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
 int next_limit(const Problem& problem, const TileConfig& tile, int limit) {
-  if (limit <= kMmaRows) return 0;
+  if (limit <= kMmaRows || tile.architecture == Architecture::kSm100) return 0;
   const int step = token_step(tile, problem.scaling, problem.sums_groups);
   if (knows_sizes(problem) && step < kMmaRows && limit > tile.tokens * 3 / 4) return limit - step;
   return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
@@ -59,7 +67,7 @@ void for_each_plan(const Problem& problem, const Gpu& gpu, int sm_count, std::op
   for (int index = 0; index < kTileCount; ++index) {
     const TileId id = static_cast<TileId>(index);
     const TileConfig& tile = kTiles[id];
-    if (only.value_or(id) != id || !can_run(tile, problem)) continue;
+    if (only.value_or(id) != id || !can_run(id, problem, gpu)) continue;
     for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, tile, limit)) {
       if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, {id, limit})) visit(*plan);
     }
@@ -80,7 +88,8 @@ std::optional<Plan> cheapest_plan(const Problem& problem, const Gpu& gpu, int sm
 
 std::optional<Plan> tuned_plan(const Problem& problem, const Gpu& gpu) {
   const std::optional<Choice> choice = tuned_choice(gpu.name, problem);
-  std::optional<Plan> plan = choice ? lay_out(problem, gpu, gpu.sm_count, *choice) : std::nullopt;
+  if (!choice || !can_run(choice->tile, problem, gpu)) return std::nullopt;
+  std::optional<Plan> plan = lay_out(problem, gpu, gpu.sm_count, *choice);
   if (plan) plan->tuned = true;
   return plan;
 }
@@ -90,7 +99,8 @@ std::optional<Plan> tuned_plan(const Problem& problem, const Gpu& gpu) {
 Gpu named_gpu(std::string_view name) {
   if (name == "H100") return {"NVIDIA H100 80GB HBM3", 132, 233472, 3352e9 / 1980e6};
   if (name == "H200") return {"NVIDIA H200", 132, 233472, 4814e9 / 1980e6};
-  refuse("plan", "gpu must be one that has kernels, 'H100' or 'H200', got '", name, "'");
+  if (name == "B200") return {"NVIDIA B200", 148, 233472, 7672e9 / 1965e6, Architecture::kSm100};
+  refuse("plan", "gpu must be 'H100', 'H200' or 'B200', got '", name, "'");
 }
 
 Overrides current_overrides() {
@@ -127,7 +137,10 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu) {
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides) {
   const int sm_count = overrides.sm_limit ? std::min(overrides.sm_limit, gpu.sm_count) : gpu.sm_count;
   std::optional<TileId> forced = overrides.tile;
-  if (forced && !can_run(kTiles[*forced], problem)) forced.reset();
+  if (forced && kTiles[*forced].architecture != gpu.architecture) {
+    refuse("override", "config ", kTiles[*forced].name, " is not one of those for the ", gpu.name);
+  }
+  if (forced && !can_run(*forced, problem, gpu)) forced.reset();
 
   std::optional<Plan> plan;
   if (forced && overrides.tokens) {

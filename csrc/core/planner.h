@@ -18,9 +18,10 @@ struct Gpu {
   int sm_count;
   int shared_bytes_per_sm;
   double memory_bytes_per_cycle;  // DRAM bandwidth over the SM clock
+  Architecture architecture = Architecture::kSm90;
 };
 
-// "H100" or "H200".
+// "H100", "H200" or "B200".
 Gpu named_gpu(std::string_view name);
 
 struct Overrides {
@@ -44,7 +45,7 @@ struct Plan {
   bool tuned = false;
 };
 
-// Every plan that the cost model chooses among.
+// Every plan that the cost model chooses among; none if the GPU has no kernel for the problem.
 std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu);
 
 // A forced tile comes first, but binds only the problems that it can run. The tuning table comes next, unless

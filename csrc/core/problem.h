@@ -63,6 +63,8 @@ struct Problem {
   // A weight gradient: the groups divide the summed dimension. Each has a uniform slab of the output, and k
   // is their mean length.
   bool sums_groups = false;
+  // Blackwell's kernels each write one type: bfloat16, or float32 for the other two.
+  bool sums_to_float = false;
 };
 
 // Otherwise the groups' rows of the output are known only on the device.

@@ -1,7 +1,7 @@
 // Tile shapes, and the shared memory that each one needs.
 #pragma once
 
-#include "core/problem.h"
+#include "core/architectures.h"
 #include "core/schedule.h"
 
 namespace g8 {
@@ -18,22 +18,26 @@ struct TileConfig {
   int cluster;        // blocks along the features that share one multicast token tile
   int blocks_per_sm;  // resident blocks, which divide the shared memory
   int staged_tokens;  // output rows buffered for TMA stores; 0 stores from registers
+  Architecture architecture = Architecture::kSm90;
+  bool is_mx = false;  // these two say which problems a Blackwell tile is compiled for
+  bool sums_to_float = false;
 
   constexpr int warpgroups() const { return ceil_div(features, kMmaRows); }
   constexpr int token_box() const { return tokens > 64 ? 32 : tokens > 16 ? 16 : 8; }
 };
 
 enum TileId {
-#define G8_TILE(name, ...) name,
+#define G8_SM90_TILE(name, ...) name,
+#define G8_SM100_TILE(name, ...) name,
 #include "core/tiles.def"
-#undef G8_TILE
   kTileCount
 };
 
 inline constexpr TileConfig kTiles[] = {
-#define G8_TILE(name, ...) {#name, __VA_ARGS__},
+#define G8_SM90_TILE(name, ...) {#name, __VA_ARGS__},
+#define G8_SM100_TILE(name, tokens, ...) \
+  {#name, 128, tokens, 128, 2, 1, 0, Architecture::kSm100, __VA_ARGS__},
 #include "core/tiles.def"
-#undef G8_TILE
 };
 
 // Scaling every MMA's result is bound by the float32 units once tiles are wide, so those multiply MX
@@ -57,6 +61,7 @@ constexpr bool can_sum_groups(const TileConfig& tile, Scaling scaling) {
 
 // A tile's width is a multiple of this.
 constexpr int token_step(const TileConfig& tile, Scaling scaling, bool sums_groups) {
+  if (tile.architecture == Architecture::kSm100) return tile.tokens;
   return sums_groups || has_tokens_on_rows(tile, scaling, false) ? kMmaRows : smaller(tile.token_box(), 16);
 }
 
@@ -67,7 +72,10 @@ struct Choice {
 };
 
 constexpr bool can_run(const TileConfig& tile, const Problem& problem) {
-  return !problem.sums_groups || can_sum_groups(tile, problem.scaling);
+  if (tile.architecture == Architecture::kSm90)
+    return !problem.sums_groups || can_sum_groups(tile, problem.scaling);
+  return problem.scaling != Scaling::kBlock128 && tile.is_mx == (problem.scaling == Scaling::kMx) &&
+         tile.sums_to_float == problem.sums_to_float;
 }
 
 constexpr bool is_valid(const Choice& choice, const Problem& problem) {

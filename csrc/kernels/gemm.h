@@ -24,11 +24,12 @@ struct GemmArgs {
   // columns.
   const GroupSpan* spans = nullptr;
   int padded_depth = 0;
+  bool w_scale_is_blocked = false;  // Blackwell only
 };
 
 using GemmLauncher = void (*)(const GemmArgs&, const Plan&, cudaStream_t);
 
-// Instantiated once for each pair from core/tiles.def and core/scalings.def.
+// Instantiated once for each pair of a G8_SM90_TILE and a G8_SCALING.
 template <TileId kTile, Scaling kScaling>
 void launch_sm90_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream);
 

@@ -25,8 +25,10 @@ struct LaunchShape {
 // Every kernel calls this before it touches global memory: it may have started while the kernel that
 // writes its inputs, or still reads its outputs, is running.
 __device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // Lifts a kernel's shared-memory limit, once on each device.
@@ -41,6 +43,19 @@ void allow_all_shared_memory() {
   check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
              "raising the shared-memory limit");
   done[device].store(true, std::memory_order_release);
+}
+
+// Before Hopper a kernel cannot wait for earlier ones, so it must not start early.
+inline bool can_overlap() {
+  static std::atomic<int> majors[kMaxDevices];
+  int device;
+  check_cuda(cudaGetDevice(&device), "finding the current device");
+  int major = majors[device].load(std::memory_order_relaxed);
+  if (major == 0) {
+    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "querying the GPU");
+    majors[device].store(major, std::memory_order_relaxed);
+  }
+  return major >= 9;
 }
 
 template <class... Params, class... Args>
@@ -59,7 +74,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t st
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
   config.attrs = attributes;
-  config.numAttrs = shape.cluster > 1 ? 2 : 1;
+  config.numAttrs = shape.cluster > 1 ? 2 : can_overlap() ? 1 : 0;
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
 }
 

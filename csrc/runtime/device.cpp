@@ -1,7 +1,6 @@
 #include "runtime/device.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <mutex>
 
 #include "kernels/cuda_error.h"
@@ -10,8 +9,7 @@ namespace g8 {
 namespace {
 
 Device query(int index) {
-  const char* portable = std::getenv("GROUPED_FP8_PORTABLE");
-  if (portable && std::string_view(portable) == "1") return {{}, false};
+  if (is_portable_everywhere()) return {};  // which then needs no driver that our runtime can use
   const auto attribute = [&](cudaDeviceAttr name) {
     int value;
     check_cuda(
@@ -23,11 +21,11 @@ Device query(int index) {
       2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   cudaDeviceProp properties;
   check_cuda(cudaGetDeviceProperties(&properties, index), "reading the GPU's name");
-  const Gpu gpu{properties.name, attribute(cudaDevAttrMultiProcessorCount),
-                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-                memory_bytes / attribute(cudaDevAttrClockRate)};
-  return {gpu, attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
-                   attribute(cudaDevAttrComputeCapabilityMinor) == 0};
+  const Support support = support_for(10 * properties.major + properties.minor);
+  return {{properties.name, properties.multiProcessorCount,
+           static_cast<int>(properties.sharedMemPerMultiprocessor),
+           memory_bytes / attribute(cudaDevAttrClockRate), support.gemm},
+          support};
 }
 
 }  // namespace

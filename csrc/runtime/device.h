@@ -7,7 +7,7 @@ namespace g8 {
 
 struct Device {
   Gpu gpu;
-  bool has_kernels;  // false on other architectures, and wherever GROUPED_FP8_PORTABLE is 1
+  Support support;
 };
 
 // Queried on first use.

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from ._tools import demo, info, roofline, tune
+from ._tools import check, demo, info, roofline, tune
 
-_COMMANDS = {"info": info, "demo": demo, "tune": tune, "roofline": roofline}
+_COMMANDS = {"info": info, "demo": demo, "check": check, "tune": tune, "roofline": roofline}
 
 
 def main(words: list[str] | None = None) -> None:

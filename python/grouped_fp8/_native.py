@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
+from . import _core
+
 LIBRARY = Path(__file__).with_name("libgrouped_fp8_cuda.so")
-HOPPER = (9, 0)
-PORTABLE_REQUESTED = os.environ.get("GROUPED_FP8_PORTABLE") == "1"
+SM100_REQUESTED = os.environ.get("GROUPED_FP8_SM100") == "1"
 
 
 def load_kernels() -> None:
@@ -16,18 +17,25 @@ def load_kernels() -> None:
         torch.ops.load_library(str(LIBRARY))
 
 
+def capability(device: torch.device | str | int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def backend(device: torch.device | str | int) -> str:
-    """Says what runs on `device`: "sm90" or "portable"."""
+    """Says what runs the GEMMs on `device`: "sm90", "sm100" or "portable"."""
     device = torch.device(device)
     if device.type != "cuda":
         return "portable"
     if not torch.cuda.is_available():
         raise ValueError(f"backend: device is {device}, but torch sees no GPU")
-    if PORTABLE_REQUESTED or torch.version.cuda is None or torch.cuda.get_device_capability(device) != HOPPER:
+    if torch.version.cuda is None:
         return "portable"
-    if not LIBRARY.exists():
+    name, is_missing = _core.backend(capability(device))
+    if is_missing or (name != "portable" and not LIBRARY.exists()):
         raise RuntimeError(
-            f"{device} is a Hopper GPU, but grouped-fp8 was built without its kernels. Reinstall it with nvcc "
-            "on PATH, or set GROUPED_FP8_PORTABLE=1 to accept the slow portable backend."
+            f"{device} is an sm_{capability(device)} GPU, but grouped-fp8 was built without its kernels. Reinstall it "
+            "with nvcc on PATH and G8_ARCHITECTURES unset, or set GROUPED_FP8_PORTABLE=1 to accept the slow portable "
+            "backend."
         )
-    return "sm90"
+    return name

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from . import _backward_ops, _ops
 from ._arguments import check_float
+from ._blocked_cache import as_read_fastest
 from ._core import MAX_NOTED_COLUMNS
+from ._native import SM100_REQUESTED
 from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
 from ._storage import ceil_div, round_up
 from ._tensor import QuantizedTensor
@@ -78,6 +80,8 @@ def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tenso
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     if isinstance(weight, QuantizedTensor):
+        if SM100_REQUESTED and kernel_recipe(recipe) == "mxfp8":
+            return weight.data, as_read_fastest(weight.scale)
         return _per_group(*_as_held(weight, recipe))
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
         return _quantize_transposed_weight(weight.mT, None, recipe)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from . import _core
-from ._native import backend
+from ._native import SM100_REQUESTED, backend, capability
 from ._recipe import Recipe, as_recipe, kernel_recipe
 
 
@@ -28,14 +28,15 @@ class Plan:
 def target_gpu(gpu: str | None) -> _core.Gpu | None:
     """The named GPU, or else the current one; None if it has no kernels."""
     if gpu is not None:
-        if not isinstance(gpu, str) or gpu.upper() not in ("H100", "H200", "B200"):
+        if not isinstance(gpu, str) or gpu.upper() not in _core.GPU_NAMES:
             raise ValueError(f"plan: gpu must be 'H100', 'H200' or 'B200', got {gpu!r}")
-        return None if gpu.upper() == "B200" else _core.named_gpu(gpu.upper())
+        return _core.named_gpu(gpu.upper())
     if not torch.cuda.is_available() or backend("cuda") == "portable":
         return None
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     bytes_per_cycle = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / card.clock_rate
-    return _core.Gpu(card.name, card.multi_processor_count, card.shared_memory_per_multiprocessor, bytes_per_cycle)
+    resources = (card.multi_processor_count, card.shared_memory_per_multiprocessor, bytes_per_cycle)
+    return _core.Gpu(card.name, *resources, capability("cuda"))
 
 
 def problem_for(function: str, M: int, N: int, K: int, G: int, recipe: Recipe, layout: str) -> _core.Problem:
@@ -45,7 +46,7 @@ def problem_for(function: str, M: int, N: int, K: int, G: int, recipe: Recipe, l
 def plan(
     M: int, N: int, K: int, G: int, recipe: Recipe | str = "rowwise", *, gpu: str | None = None, layout: str = "stacked"
 ) -> Plan:
-    """The tile that a call would use on the current GPU, or on "H100", "H200" or "B200".
+    """The tile that a call with a bfloat16 result would use on the current GPU, or on "H100", "H200" or "B200".
 
     `layout` is "stacked", "masked", "batched", "dense", or "wgrad" for such a call's weight gradient.
     """
@@ -54,12 +55,13 @@ def plan(
         if not hasattr(size, "__index__"):
             raise TypeError(f"plan: {name} must be an integer, got {type(size).__name__}")
     problem, target = problem_for("plan", M, N, K, G, recipe, layout), target_gpu(gpu)
-    return Plan("portable") if target is None else Plan(**_core.plan(problem, target))
+    return Plan(**_core.plan(problem, target)) if target and _core.candidates(problem, target) else Plan("portable")
 
 
-def configs() -> list[str]:
-    """The names of the tile configurations. Each one serves every recipe."""
-    return _core.tile_names()
+def configs(gpu: str | None = None) -> list[str]:
+    """The names of the tile configurations for a named GPU, or else for this process's: Hopper's by default."""
+    is_blackwell = gpu is None and SM100_REQUESTED and torch.cuda.is_available() and backend("cuda") == "sm100"
+    return _core.tile_names(target_gpu(gpu or ("B200" if is_blackwell else "H100")))
 
 
 @contextmanager

@@ -33,7 +33,7 @@ void test_every_plan_fits_its_device() {
     const Problem problem{up_to(30), up_to(16),          up_to(16),
                           up_to(12), Grouping::kOffsets, kScalings[random() % std::size(kScalings)]};
     Overrides overrides;
-    if (draw % 3 == 0) overrides.tile = static_cast<TileId>(random() % kTileCount);
+    if (draw % 3 == 0) overrides.tile = static_cast<TileId>(random() % (sm90_128x256_c2 + 1));
     if (draw % 5 == 0) overrides.sm_limit = up_to(8) + overrides.tile.has_value();
     test::describe(problem.m, problem.n, problem.k, problem.groups, overrides.sm_limit);
     const Plan plan = make_plan(problem, gpu, overrides);
@@ -49,11 +49,31 @@ void test_every_plan_fits_its_device() {
   }
 }
 
+void test_blackwell_choices() {
+  const Gpu b200 = named_gpu("B200");
+  const auto name = [&](int m, Scaling scaling, bool sums_to_float = false) {
+    return std::string(
+        kTiles[make_plan({m, 2048, 5120, 16, Grouping::kOffsets, scaling, false, sums_to_float}, b200).tile]
+            .name);
+  };
+  for (const auto& [m, tokens] :
+       {std::pair{0, 32}, {256, 32}, {257, 64}, {512, 64}, {1024, 128}, {1025, 256}, {1 << 20, 256}}) {
+    EXPECT(name(m, Scaling::kRowFast) == "sm100_256x" + std::to_string(tokens));
+    EXPECT(name(m, Scaling::kMx) == "sm100_256x" + std::to_string(std::max(tokens, 128)) + "_mx");
+    EXPECT(name(m, Scaling::kRowPrecise, true) == "sm100_256x128_f32");
+  }
+  EXPECT(candidate_plans({9, 9, 9, 1, Grouping::kUniform, Scaling::kBlock128}, b200).empty());
+  EXPECT(make_plan({9, 9, 9, 1}, b200, {std::nullopt, 113}).blocks == 112);
+}
+
 void test_overrides() {
   for (int id = 0; id < kTileCount; ++id) {
     set_overrides({tile_named(kTiles[id].name), 113});
     EXPECT(current_overrides().tile == id && current_overrides().sm_limit == 113);
-    if (kTiles[id].cluster > 1) {
+    if (kTiles[id].architecture != Architecture::kSm90) {
+      EXPECT_REFUSED("not one of those for the NVIDIA H100",
+                     make_plan({9, 9, 9, 1}, kH100, {static_cast<TileId>(id)}));
+    } else if (kTiles[id].cluster > 1) {
       EXPECT_REFUSED("raise sm_limit", make_plan({9, 9, 9, 1}, kH100, {static_cast<TileId>(id), 1}));
     }
   }
@@ -69,5 +89,6 @@ int main() {
   test_choices();
   test_every_plan_fits_its_device();
   test_overrides();
+  test_blackwell_choices();
   return test::finish();
 }

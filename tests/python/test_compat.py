@@ -106,7 +106,8 @@ def test_against_the_original(form):
     name, arguments, _ = make_call(form, "cuda")
     if form == "2d-2d":
         arguments = by_depth("rowwise", "cuda", (32, 160, 64))[0]  # torch leaves an empty group's result unwritten
-    assert_matches(getattr(compat, name)(*arguments), original(name)(*arguments), 2 * BF16_ERROR)
+    options = {"tma_persistent": False} if form == "dense" else {}  # its default needs an older Triton
+    assert_matches(getattr(compat, name)(*arguments), original(name)(*arguments, **options), 2 * BF16_ERROR)
 
 
 @pytest.mark.gpu

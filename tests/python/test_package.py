@@ -20,7 +20,7 @@ def python(*arguments, cwd, **environment):
 
 def test_info(tmp_path):
     report = python("-m", "grouped_fp8", "info", cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout
-    assert ("sm90 kernels" if LIBRARY.exists() else "portable-only") in report
+    assert ("quantizers and routing for sm" if LIBRARY.exists() else "portable-only") in report
     assert "no GPU is visible" in report
 
 
@@ -54,10 +54,27 @@ print(g8.backend("cuda"), *sums, g8.grouped_linear(x, w, offs.flip(0)).isnan().a
 
 
 @pytest.mark.gpu
-def test_portable_backend_on_a_gpu_warns_once(tmp_path):
-    result = python("-W", "always", "-c", PORTABLE_ON_GPU, cwd=tmp_path, GROUPED_FP8_PORTABLE="1")
+@pytest.mark.parametrize("scope", ["1", "gemm"])
+def test_portable_backend_on_a_gpu_warns_once(tmp_path, scope):
+    result = python("-W", "always", "-c", PORTABLE_ON_GPU, cwd=tmp_path, GROUPED_FP8_PORTABLE=scope)
     assert result.stdout == "portable 4096.0 4096.0 True\n", result.stderr
     assert result.stderr.count("running its portable backend") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope", ["1", "gemm"])
+def test_portable_backend_never_waits_for_the_host(tmp_path, scope):
+    result = python(str(Path(__file__).with_name("sync_worker.py")), cwd=tmp_path, GROUPED_FP8_PORTABLE=scope)
+    assert result.stdout == "portable\n", result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope", ["", "gemm"])
+def test_check(tmp_path, scope):
+    result = python("-m", "grouped_fp8", "check", cwd=tmp_path, GROUPED_FP8_PORTABLE=scope)
+    names = ["portable"] if scope else g8.configs()
+    assert [line.split()[:2] for line in result.stdout.splitlines()[2:-1]] == [[name, "ok"] for name in names]
+    assert result.returncode == 0
 
 
 @pytest.mark.gpu

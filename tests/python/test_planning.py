@@ -36,4 +36,11 @@ def test_every_configuration_serves_every_recipe_at_the_group_limit(recipe):
 
 def test_devices_without_kernels():
     assert g8.backend("cpu") == g8.backend(torch.device("cpu")) == "portable"
-    assert g8.plan(1, 1, 1, 1, gpu="B200").name == "portable"
+    assert g8.plan(1, 1, 1, 1, "blockwise", gpu="B200").name == "portable"
+
+
+def test_forced_widths():
+    with g8.override("sm90_128x256", tokens=96):
+        assert g8.plan(9000, 512, 512, 4, gpu="H100").tokens == 96
+        with pytest.raises(ValueError, match="tokens must be a multiple of 64"):
+            g8.plan(9000, 512, 512, 4, "blockwise", gpu="H100")

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "kernels/numeric.cuh"
+#include "kernels/output_rows.cuh"
 #include "kernels/sm90/mma.cuh"
 #include "kernels/sm90/pipeline.cuh"
 
@@ -162,23 +163,11 @@ __device__ __forceinline__ void fill_unused_rows(const GemmArgs& args, const Gro
   const bool valid = table.total_rows() <= args.problem.m;
   if (valid && (!args.zero_unused_rows || table.total_rows() == args.problem.m)) return;
   constexpr int kWarps = T::kConsumerThreads / kWarp;
-  const uint32_t bits = valid ? 0 : ~0u;  // all ones is NaN in each output type
-  const int lane = threadIdx.x % kWarp, element_bytes = float_bytes(args.out_dtype);
-  const int64_t bytes = int64_t{args.problem.n} * element_bytes;
   const unsigned first = valid && !slab_rows ? table.total_rows() : 0;
   for (unsigned row = first + blockIdx.x * kWarps + threadIdx.x / kWarp; row < args.problem.m;
        row += gridDim.x * kWarps) {
     if (valid && slab_rows && row % slab_rows < table.rows(row / slab_rows)) continue;
-    uint8_t* target = static_cast<uint8_t*>(args.out.data) + row * args.out.row_stride * element_bytes;
-    if (is_aligned(target, bytes)) {
-#pragma unroll 1
-      for (int64_t i = lane; i < bytes / kVectorBytes; i += kWarp) {
-        reinterpret_cast<uint4*>(target)[i] = {bits, bits, bits, bits};
-      }
-    } else {
-#pragma unroll 1
-      for (int64_t i = lane; i < bytes / 2; i += kWarp) reinterpret_cast<uint16_t*>(target)[i] = bits;
-    }
+    fill_row(args, row, valid);
   }
   __syncwarp();
 }

@@ -1,4 +1,4 @@
-"""The backward pass's private operators, one group at a time."""
+"""The backward pass's private operators."""
 
 from collections.abc import Callable
 
@@ -6,22 +6,38 @@ import torch
 from torch import Tensor
 
 from .._recipe import BLOCK
-from .._scales import dequantize
-from .._storage import ceil_div, empty_transposed, round_up
-from .common import row_spans
-from .quantize import quantize, quantize_weight
+from .._scales import dequantize, e8m0_to_float, spread
+from .._storage import empty_transposed
+from .groups import Groups, row_groups, starts_of, take
+from .quantize import float_scale, quantize, quantize_weight, store
 
 
 def group_spans(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
-    spans = row_spans("grouped_linear", x, offs, sizes)
-    if spans is None:
-        groups = sum(len(listed) for listed in (offs, sizes) if listed is not None)
-        return torch.tensor([[0, -1, 0, 0]] * groups, dtype=torch.int32, device=x.device)
-    table, column, square = [], 0, 0
-    for start, end in spans:
-        table.append([start, end - start, column, square])
-        column, square = column + round_up(end - start, alignment), square + ceil_div(end - start, 128)
-    return torch.tensor(table, dtype=torch.int32, device=x.device)
+    groups = row_groups("grouped_linear", x, offs, sizes)
+    padded, squares = (groups.counts + alignment - 1) // alignment * alignment, (groups.counts + 127) // 128
+    return torch.stack(
+        [groups.starts, groups.counts.where(groups.valid, -1), starts_of(padded), starts_of(squares)], 1
+    ).int()
+
+
+def _rows_and_columns(spans: Tensor) -> tuple[Groups, Groups]:
+    """The groups in a tensor, and in its transposed copy."""
+    first_rows, counts, first_columns, _ = spans.long().T
+    return Groups(first_rows, counts.clamp_min(0), counts[0] >= 0), Groups(
+        first_columns, counts.clamp_min(0), counts[0] >= 0
+    )
+
+
+def _padded(rows: Tensor, spans: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The rows where the transposed copy has its columns, and each one's group."""
+    by_rows, by_columns = _rows_and_columns(spans)
+    group, offset, inside = by_columns.locate(length)
+    return take(rows, by_rows.starts[group] + offset, inside), group
+
+
+def _group_maxima(integers: Tensor, group: Tensor, groups: int) -> Tensor:
+    maxima = integers.new_zeros(groups, integers.shape[1])
+    return maxima.scatter_reduce(0, group[:, None].expand_as(integers), integers, "amax")
 
 
 def quantize_transposed(
@@ -38,37 +54,31 @@ def quantize_transposed(
     column_maxima: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     results = empty_transposed(x, len(spans), recipe, fold, padded_rows, with_rows)
-    data, scale, transposed, transposed_scale = results
-    for result in results:
-        result.view(torch.uint8 if result.element_size() == 1 else result.dtype).zero_()
     if held_scale is not None:
-        held = (
-            "mxfp8" if held_scale.dtype == torch.float8_e8m0fnu else "blockwise" if held_scale.ndim == 3 else "rowwise"
-        )
+        held = "mxfp8" if held_scale.element_size() == 1 else "blockwise" if held_scale.ndim == 3 else "rowwise"
         x = dequantize(x, held_scale, held)
-
-    rows = x.flatten(0, -2)
-    used = torch.zeros(len(rows), 1, dtype=torch.bool, device=x.device)
-    for group, (first, count, column, _) in enumerate(spans.tolist()):
-        if count <= 0:
-            continue
-        used[first : first + count] = True
-        part = rows[first : first + count].T
-        part, part_scale = (
-            quantize_weight(part, recipe, rounding, fold) if is_weight else quantize(part, recipe, None, rounding, fold)
-        )
-        transposed[:, column : column + count] = part
-        if recipe not in BLOCK or fold:
-            transposed_scale[group] = part_scale
-            continue
-        if len(part_scale) != len(part):
-            part_scale = part_scale.repeat_interleave(BLOCK[recipe], 0)[: len(part)]
-        transposed_scale.narrow(1, column // BLOCK[recipe], part_scale.shape[1]).copy_(part_scale)
+    rows = x.flatten(0, -2).float()
     if with_rows:
-        for result, value in zip(
-            (data, scale), quantize(rows.where(used, 0).view(x.shape), recipe, None, rounding, fold), strict=True
-        ):
-            result.copy_(value)
+        used = _rows_and_columns(spans)[0].locate(len(rows))[2]
+        data, scale = quantize(rows.where(used[:, None], 0).view(x.shape), recipe, None, rounding, fold)
+        results[0].copy_(data), results[1].copy_(scale)
+
+    padded, group = _padded(rows, spans, padded_rows)
+    if recipe not in BLOCK:
+        # As integers, NaN sorts above every other magnitude.
+        amax = _group_maxima(padded.abs().view(torch.int32), group, len(spans))
+        scale = float_scale((amax.amax(1, keepdim=True) if recipe == "tensorwise" else amax).view(torch.float32))
+        store(results[2:], (padded * scale.reciprocal()[group]).T, scale)
+        return results
+    data, scale = (quantize_weight if is_weight else quantize)(padded.T, recipe, rounding=rounding)
+    if fold:
+        block_group = group[:: BLOCK[recipe]]
+        line_scale = e8m0_to_float(_group_maxima(scale.view(torch.uint8).T.int(), block_group, len(spans)).byte())
+        store(results[2:], data.float() * (spread(scale, data.shape, recipe) / line_scale[group].T), line_scale)
+    else:
+        if len(scale) != len(data):
+            scale = scale.repeat_interleave(BLOCK[recipe], 0)[: len(data)]
+        results[2].copy_(data), results[3].copy_(scale)
     return results
 
 
@@ -77,20 +87,19 @@ def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool)
 
 
 def pad_columns(source: Tensor, spans: Tensor, alignment: int, columns: int) -> Tensor:
-    padded = source.new_zeros(len(source), columns)
-    for first, count, column, _ in spans.tolist():
-        padded[:, column : column + max(count, 0)] = source[:, first : first + max(count, 0)]
-    return padded
+    return _padded(source.T, spans, columns)[0].T.contiguous()
 
 
-def _for_each_group(spans: Tensor, out: Tensor, compute: Callable[[int, slice, slice], Tensor]) -> Tensor:
-    """Calls compute(group, its rows, its transposed columns) for each group that has rows."""
-    for group, (first, count, column, _) in enumerate(spans.tolist()):
-        if count:
-            out[group] = (
-                compute(group, slice(first, first + count), slice(column, column + count)) if count > 0 else torch.nan
-            )
-    return out
+def _summed(groups: Groups, total: int, compute: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Adds up `compute` of the operands' rows, a piece at a time, for each group."""
+    sums = operands[0].new_zeros(len(groups.starts), *(operand.shape[1] for operand in operands), dtype=torch.float32)
+    for group, rows, inside in groups.pieces(total):
+        sums.index_add_(0, group, compute(*(take(operand, rows, inside).float() for operand in operands))[None])
+    return groups.or_nan(sums)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return a.T @ b
 
 
 def group_products(
@@ -103,25 +112,20 @@ def group_products(
     recipe: str,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    def product(group: int, _: slice, columns: slice) -> Tensor:
-        if recipe not in BLOCK:
-            return a[:, columns].float() @ b[:, columns].float().T * b_scale[group] * a_scale[group, :, None]
-        blocks = slice(columns.start // BLOCK[recipe], ceil_div(columns.stop, BLOCK[recipe]))
-        return (
-            dequantize(a[:, columns], a_scale[:, blocks], recipe)
-            @ dequantize(b[:, columns], b_scale[:, blocks], recipe).T
+    groups = _rows_and_columns(spans)[1]
+    if recipe in BLOCK:
+        return _summed(groups, rows, _product, dequantize(a, a_scale, recipe).T, dequantize(b, b_scale, recipe).T).to(
+            out_dtype
         )
-
-    return _for_each_group(spans, a.new_zeros(len(spans), len(a), len(b), dtype=out_dtype), product)
+    a_scale, b_scale = (scale.where(groups.counts[:, None] > 0, 1) for scale in (a_scale, b_scale))  # else unwritten
+    return (_summed(groups, rows, _product, a.T, b.T) * b_scale[:, None] * a_scale[..., None]).to(out_dtype)
 
 
 def group_products_bf16(a: Tensor, b: Tensor, spans: Tensor, out_dtype: torch.dtype) -> Tensor:
     a, b = a.flatten(0, -2), b.flatten(0, -2)
-    out = a.new_zeros(len(spans), a.shape[1], b.shape[1], dtype=out_dtype)
-    return _for_each_group(spans, out, lambda _, rows, __: a[rows].float().T @ b[rows].float())
+    return _summed(_rows_and_columns(spans)[0], len(a), _product, a, b).to(out_dtype)
 
 
 def group_sums(x: Tensor, spans: Tensor) -> Tensor:
     x = x.flatten(0, -2)
-    out = x.new_zeros(len(spans), x.shape[1], dtype=torch.float32)
-    return _for_each_group(spans, out, lambda _, rows, __: x[rows].float().sum(0))
+    return _summed(_rows_and_columns(spans)[0], len(x), lambda rows: rows.sum(0), x)

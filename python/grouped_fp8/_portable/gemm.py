@@ -1,4 +1,4 @@
-"""The grouped GEMM, one group at a time."""
+"""The grouped GEMM, one piece of a group at a time."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,9 @@ from torch import Tensor
 from .. import _core
 from .._recipe import BLOCK
 from .._scales import dequantize
-from .common import describe, dtype_name, row_spans
+from .common import describe, dtype_name
+from .groups import row_groups, take
+from .layout import reblock
 
 
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, recipe: str) -> Tensor:
@@ -27,19 +29,27 @@ def _multiply(
 ) -> Tensor:
     _core.check_gemm(*map(describe, (*operands, offs, sizes, bias, out)), recipe, fast_accum, dtype_name(out_dtype))
     a, b, a_scale, b_scale = operands
-    spans = row_spans("grouped_gemm", a, offs, sizes)
+    groups = row_groups("grouped_gemm", a, offs, sizes)
+    shape, rows = (*a.shape[:-1], b.shape[-2]), a.flatten(0, -2)
+    a_scale = a_scale.flatten(0, a.ndim - 2) if a_scale.ndim else a_scale.expand(len(rows))
+    if b.ndim == 2:
+        b, b_scale, bias = b[None], b_scale[None], None if bias is None else bias[None]
+    if recipe == "mxfp8" and b_scale.ndim < b.ndim:
+        plain = reblock(b_scale.view(torch.uint8), None, len(b), True, False, len(b) * b.shape[1], a_scale.shape[1])
+        b_scale = plain.unflatten(0, b.shape[:2])
+
+    results = rows.new_zeros(len(rows) + 1, b.shape[1], dtype=out_dtype)  # the last row takes what does not count
+    for group, index, inside in groups.pieces(len(rows)):
+        result = _product(
+            take(rows, index, inside), take(b, group)[0], take(a_scale, index, inside), take(b_scale, group)[0], recipe
+        )
+        result = result if bias is None else result + take(bias, group).float()
+        results.index_copy_(0, index.where(inside, len(rows)), result.to(out_dtype))
+    results = groups.or_nan(results[:-1].view(shape))
     if out is None:
-        out = torch.zeros(*a.shape[:-1], b.shape[-2], dtype=out_dtype, device=a.device)
-    if spans is None:
-        return out.fill_(torch.nan)
-    for group, (start, end) in enumerate(spans):
-        if start == end:
-            continue
-        rows = (group, slice(0, end - start)) if a.ndim == 3 else (slice(start, end),)
-        expert = (group,) if b.ndim == 3 else ()
-        result = _product(a[rows], b[expert], a_scale[rows] if a_scale.ndim else a_scale, b_scale[expert], recipe)
-        out[rows] = result if bias is None else result + bias[expert].float()
-    return out
+        return results
+    is_written = groups.locate(len(rows))[2] | ~groups.valid
+    return out.copy_(results.where(is_written.view(*shape[:-1], 1), out))
 
 
 def grouped_gemm(

@@ -5,38 +5,47 @@ from torch import Tensor
 
 from .. import _core
 from .._scales import E8M0_NAN
-from .._storage import round_up
-from .common import describe, read_spans
+from .._storage import ceil_div
+from .common import describe
+from .groups import Groups, even_groups, read_groups, starts_of, take
 
 BLOCKED_ROWS = 128
 BLOCKED_COLUMNS = 4
+_TILE_BYTES = BLOCKED_ROWS * BLOCKED_COLUMNS
 
 
 def repad(source: Tensor, offs: Tensor, alignment: int, rows: int, pad: bool) -> tuple[Tensor, Tensor]:
     _core.check_repad(describe(source), describe(offs), alignment, rows, pad)
     function = "pad_groups" if pad else "unpad_groups"
-    plain_rows, padded_rows = (source.shape[0], rows) if pad else (rows, source.shape[0])
-    spans = read_spans(function, "offs", offs, plain_rows)
-    needed = sum(round_up(end - start, alignment) for start, end in spans or [])
-    if needed > padded_rows and source.is_cpu:
-        raise ValueError(f"{function}: these offs and alignment need {needed} padded rows, got {padded_rows}")
+    plain_rows, padded_rows = (len(source), rows) if pad else (rows, len(source))
+    plain = read_groups(function, "offs", offs, plain_rows)
+    sizes = (plain.counts + alignment - 1) // alignment * alignment
+    valid = plain.valid & (sizes.sum() <= padded_rows)
+    if source.is_cpu and not valid:
+        raise ValueError(f"{function}: these offs and alignment need {sizes.sum()} padded rows, got {padded_rows}")
 
-    result = source.new_zeros(rows, source.shape[1])
-    if spans is None or needed > padded_rows:
-        result.view(torch.uint8).fill_(0xFF)
-        return result, offs.new_full(offs.shape, -1)
-    ends = [0]
-    for start, end in spans:
-        plain, padded = slice(start, end), slice(ends[-1], ends[-1] + end - start)
-        result[padded if pad else plain] = source[plain if pad else padded]
-        ends.append(ends[-1] + round_up(end - start, alignment))
-    return result, offs.new_tensor(ends[1:])
+    padded = Groups(starts_of(sizes), plain.counts, valid)
+    group, offset, inside = (padded if pad else plain).locate(rows)
+    result = take(source, (plain if pad else padded).starts[group] + offset, inside & valid).contiguous()
+    result.view(-1).view(torch.uint8).masked_fill_(~valid, 0xFF)
+    return result, sizes.cumsum(0).where(valid, -1).to(offs.dtype)
 
 
-def _blocked_positions(rows: int, columns: int, device: torch.device) -> Tensor:
-    row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
-    tile = row // BLOCKED_ROWS * (round_up(columns, BLOCKED_COLUMNS) // BLOCKED_COLUMNS) + column // BLOCKED_COLUMNS
-    return tile * 512 + row % 32 * 16 + row % BLOCKED_ROWS // 32 * 4 + column % BLOCKED_COLUMNS
+def _blocked_positions(groups: Groups, shape: torch.Size, along_rows: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each scale's byte, whether it is in a group, and the bytes that all the groups take."""
+    group, offset, inside = groups.locate(shape[0 if along_rows else 1])
+    other = torch.arange(shape[1 if along_rows else 0], device=offset.device)
+    tile, other_tile = (BLOCKED_ROWS, BLOCKED_COLUMNS) if along_rows else (BLOCKED_COLUMNS, BLOCKED_ROWS)
+    along, across = (groups.counts + tile - 1) // tile, ceil_div(len(other), other_tile)
+    first = starts_of(along)[group] * across
+    if along_rows:
+        row, column, inside = offset[:, None], other, inside[:, None]
+        tiles = first[:, None] + row // BLOCKED_ROWS * across
+    else:
+        row, column = other[:, None], offset
+        tiles = first + row // BLOCKED_ROWS * along[group]
+    in_tile = row % 32 * 16 + row % BLOCKED_ROWS // 32 * 4 + column % BLOCKED_COLUMNS
+    return (tiles + column // BLOCKED_COLUMNS) * _TILE_BYTES + in_tile, inside, along.sum() * across * _TILE_BYTES
 
 
 def reblock(
@@ -44,25 +53,17 @@ def reblock(
 ) -> Tensor:
     _core.check_reblock(describe(source), describe(offs), slabs, rows, columns)
     function = "to_blocked" if to_blocked else "from_blocked"
-    result = source.new_zeros(rows, columns)
-    plain, blocked = (source, result.view(-1)) if to_blocked else (result, source.reshape(-1))
-    extent = plain.shape[0 if along_rows else 1]
-    even = [(slab * extent // slabs, (slab + 1) * extent // slabs) for slab in range(slabs)]
-    spans = even if offs is None else read_spans(function, "offs", offs, extent)
-    if spans is None:
-        return result.fill_(E8M0_NAN)
-    first = 0
-    for start, end in spans:
-        part = plain[start:end] if along_rows else plain[:, start:end]
-        size = round_up(part.shape[0], BLOCKED_ROWS) * round_up(part.shape[1], BLOCKED_COLUMNS)
-        if first + size > blocked.numel():
-            if source.is_cpu:
-                raise ValueError(f"{function}: blocked is too small for these offs, got {blocked.numel()} bytes")
-            return result.fill_(E8M0_NAN)
-        positions = first + _blocked_positions(part.shape[0], part.shape[1], part.device)
-        if to_blocked:
-            blocked[positions] = part
-        else:
-            part.copy_(blocked[positions])
-        first += size
-    return result
+    shape, size = (source.shape, rows * columns) if to_blocked else (torch.Size((rows, columns)), source.numel())
+    extent = shape[0 if along_rows else 1]
+    groups = even_groups(slabs, extent, source.device) if offs is None else read_groups(function, "offs", offs, extent)
+    positions, inside, needed = _blocked_positions(groups, shape, along_rows)
+    valid = groups.valid & (needed <= size)
+    if source.is_cpu and not valid:
+        raise ValueError(f"{function}: blocked is too small for these offs, got {size} bytes")
+
+    positions, inside = positions.flatten(), (inside & valid).expand(shape).flatten()
+    if to_blocked:
+        result = source.new_zeros(size + 1).scatter_(0, positions.where(inside, size), source.flatten())[:size]
+    else:
+        result = take(source.flatten(), positions, inside)
+    return result.view(rows, columns).masked_fill(~valid, E8M0_NAN)

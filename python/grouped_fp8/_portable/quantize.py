@@ -9,7 +9,8 @@ from .._activations import ACTIVATIONS
 from .._recipe import BLOCK, FP8
 from .._scales import E8M0_NAN, e8m0_to_float, spread
 from .._storage import empty_quantized, round_up
-from .common import describe, row_spans
+from .common import describe
+from .groups import row_groups
 
 _E4M3_MAX = 448.0
 _E4M3_NAN = 0x7F
@@ -29,12 +30,8 @@ def _amax(x: Tensor, recipe: str, is_weight: bool) -> Tensor:
     return x.abs().amax((-2, -1) if is_weight and recipe == "tensorwise" else -1)
 
 
-def _float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor | None = None) -> Tensor:
-    capped = (
-        amax
-        if limit is None
-        else amax.fmin(torch.tensor(limit, dtype=torch.float64, device="cpu").float().to(amax.device))
-    )
+def float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor | None = None) -> Tensor:
+    capped = amax if limit is None else amax.fmin(amax.new_full((), limit, dtype=torch.float64).float())
     capped = capped if limit_tensor is None else capped.fmin(limit_tensor)
     # A tensor divisor, because on a GPU torch turns division by a number into a multiplication.
     scale = (capped / amax.new_full((), _E4M3_MAX)).clamp_min(2.0**-126)
@@ -49,7 +46,7 @@ def _mx_scale(amax: Tensor, rounding: str | None) -> Tensor:
     return exponent.clamp_min(0).masked_fill(~amax.isfinite(), E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
-def _store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     data = scaled.clamp(-_E4M3_MAX, _E4M3_MAX).to(FP8).view(torch.uint8)
     results[0].view(torch.uint8).copy_(data.masked_fill(scaled.isnan(), _E4M3_NAN))
     results[1].copy_(scale)
@@ -58,7 +55,7 @@ def _store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tup
 
 def _scale_into_fp8(x: Tensor, scale: Tensor, recipe: str, is_weight: bool, folded: bool) -> tuple[Tensor, Tensor]:
     scaled = x * spread(scale, x.shape, recipe).reciprocal()
-    results = _store(empty_quantized(x, recipe, is_weight), scaled, scale)
+    results = store(empty_quantized(x, recipe, is_weight), scaled, scale)
     return fold(*results) if folded else results
 
 
@@ -78,10 +75,9 @@ def quantize(
     x = ACTIVATIONS[activation](x.float()) if activation else x.float()
     amax = _amax(x, recipe, False)
     if recipe == "tensorwise":
-        rows = amax.flatten()
-        used = [rows[start:end] for start, end in row_spans("quantize", x, offs, sizes) or []]
-        amax = torch.cat([rows.new_zeros(1), *used]).amax()
-    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else _float_scale(amax, amax_limit, amax_limit_tensor)
+        used = row_groups("quantize", x, offs, sizes).locate(amax.numel())[2]
+        amax = functional.pad(amax.flatten().where(used, 0), (0, 1)).amax()
+    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax, amax_limit, amax_limit_tensor)
     return _scale_into_fp8(x, scale, recipe, False, fold)
 
 
@@ -89,7 +85,7 @@ def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: b
     _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None)
     w = w.float()
     amax = _amax(w, recipe, True)
-    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else _float_scale(amax)
+    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax)
     return _scale_into_fp8(w, scale, recipe, True, fold)
 
 
@@ -97,4 +93,4 @@ def fold(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     _core.check_fold(describe(data), describe(scale))
     row_scale = e8m0_to_float(scale.view(torch.uint8).amax(-1))
     shift = spread(scale, data.shape, "mxfp8") / row_scale[..., None]
-    return _store(empty_quantized(data, "rowwise", False), data.float() * shift, row_scale)
+    return store(empty_quantized(data, "rowwise", False), data.float() * shift, row_scale)

@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from .. import __version__, backend, configs
+from .._core import ARCHITECTURES
 from .._native import LIBRARY
 
 
@@ -12,7 +13,10 @@ def run(_: argparse.Namespace) -> None:
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     print(f"grouped-fp8 {__version__}, torch {torch.__version__} ({cuda})")
     if LIBRARY.exists():
-        print(f"built:  sm90 kernels ({', '.join(configs())})")
+        print(f"built:  quantizers and routing for {', '.join(f'sm{each}' for each in ARCHITECTURES)}")
+        for architecture, gpu in ((90, "H100"), (100, "B200")):
+            if architecture in ARCHITECTURES:
+                print(f"        sm{architecture} kernels ({', '.join(configs(gpu))})")
     else:
         print("built:  portable-only, no GPU kernels (reinstall with nvcc on PATH to get them)")
     print(f"cpu:    {backend('cpu')}")

@@ -1,0 +1,49 @@
+"""Calls everything with host syncs forbidden, then in a CUDA graph, and compares the results with the CPU's."""
+
+import torch
+from cases import relative_error
+
+import grouped_fp8 as g8
+
+RECIPES = [
+    "tensorwise",
+    "rowwise",
+    "blockwise",
+    "mxfp8",
+    g8.Recipe("mxfp8", fold=True),
+    g8.Recipe("rowwise", wgrad_bf16=True),
+]
+
+
+def everything(x, w, offs, sizes, ids):
+    results = []
+    for recipe in RECIPES:
+        leaves = [each.detach().requires_grad_() for each in (x, w, w[..., 0])]
+        y = g8.grouped_linear(*leaves[:2], offs, bias=leaves[2], recipe=recipe)
+        results += [y, *torch.autograd.grad(y, leaves, x)]
+        results.append(g8.grouped_linear(x.view(3, 50, 64), w, sizes=sizes, recipe=recipe, out=x.view(3, 50, 64) + 0))
+    scale = g8.quantize(x, "mxfp8").scale.view(torch.uint8)
+    return [
+        *results,
+        g8.moe(x, w, w, ids, x[:, :2], activation="relu"),
+        g8.quantize(x, "rowwise", amax_limit=1.0).dequantize(),
+        g8.unpad_groups(g8.pad_groups(x, offs)[0], offs, 32, 150),
+        g8.from_blocked(g8.to_blocked(scale, offs), scale.shape, offs),
+    ]
+
+
+torch.manual_seed(0)
+on_cpu = torch.randn(150, 64), torch.randn(3, 64, 64), torch.tensor([7, 7, 140]), torch.tensor([50, 0, 9])
+on_cpu += (torch.randint(4, (150, 2)),)
+on_gpu = [each.cuda() for each in on_cpu]
+torch.cuda.set_sync_debug_mode("error")
+everything(*on_gpu)
+torch.cuda.set_sync_debug_mode("default")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    captured = everything(*on_gpu)
+on_gpu[2].copy_(on_cpu[2].copy_(torch.tensor([0, 149, 150])))
+graph.replay()
+for result, expected in zip(captured, everything(*on_cpu), strict=True):
+    assert relative_error(result.cpu(), expected.double()) < 2e-3
+print(g8.backend("cuda"))
