@@ -36,6 +36,7 @@ endfunction()
 add_library(grouped_fp8_core SHARED csrc/core/architectures.cpp csrc/core/checks.cpp
                                     csrc/core/cost_model.cpp csrc/core/planner.cpp csrc/core/tuning.cpp)
 g8_layer(grouped_fp8_core core)
+target_compile_options(grouped_fp8_core PRIVATE -fno-semantic-interposition -fno-math-errno)  # so the planner inlines
 
 g8_find_pybind11()
 pybind11_add_module(_core NO_EXTRAS csrc/bindings/core_module.cpp csrc/bindings/core_planning.cpp)
@@ -60,4 +61,6 @@ endif()
 if(G8_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_executable(time_planner bench/time_planner.cpp)
+  target_link_libraries(time_planner PRIVATE grouped_fp8_core)
 endif()

@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export G8_BUILD_DIR := $(CURDIR)/build/cmake
-CXX_SOURCES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find csrc tests/cpp bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test bench lint format wheel install clean
 
+# The other architectures would take four times as long to compile.
+demo: export G8_ARCHITECTURES ?= 90
 demo: install
 	python -m grouped_fp8 demo
 

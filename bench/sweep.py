@@ -50,6 +50,7 @@ _TOKENS = (
     (1, 4, 16, 64, 192, 512, 1536, 4096, 32768),
 )
 _ROUNDS = 5
+_MOST_IDLE_BYTES = 25e9
 _LEAST_TRAINING_ROWS = 16  # of a mean group
 
 
@@ -81,7 +82,8 @@ def main() -> None:
                     cell = " ".join(f"{config}/{tokens}={us:.4g}" for (config, tokens), us in times)
                     writer.writerow([shape.name, shape.G, shape.M, shape.N, shape.K, routing, layout, name, cell])
                 del trial
-            torch.cuda.empty_cache()  # nothing else frees the finished graphs' memory
+            if torch.cuda.memory_reserved() > _MOST_IDLE_BYTES:
+                torch.cuda.empty_cache()  # slow, but nothing else frees the finished graphs' memory
 
 
 if __name__ == "__main__":

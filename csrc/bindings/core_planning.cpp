@@ -45,8 +45,8 @@ void bind_choices(py::module_& module) {
   module.def("plan", plan);
   module.def("candidates", [](const Problem& problem, const Gpu& gpu) {
     std::vector<NamedChoice> choices;
-    for (const Plan& plan : candidate_plans(problem, gpu)) {
-      choices.emplace_back(kTiles[plan.tile].name, plan.schedule.token_limit);
+    for (const Choice& choice : candidates(problem, gpu)) {
+      choices.emplace_back(kTiles[choice.tile].name, choice.tokens);
     }
     return choices;
   });
@@ -102,7 +102,7 @@ void bind_cost_model(py::module_& module) {
         std::vector<double> cycles;
         for (const Problem& problem : problems) {
           const CostModel model(problem, gpu, gpu.sm_count, costs);
-          for (const Plan& plan : candidate_plans(problem, gpu)) cycles.push_back(model.cycles(plan));
+          for (const Choice& choice : candidates(problem, gpu)) cycles.push_back(model.cycles(choice));
         }
         return cycles;
       },

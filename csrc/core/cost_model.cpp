@@ -1,4 +1,4 @@
-// A call is bound by the SMs, by DRAM or by L2.
+// A call is bound by the SMs or by DRAM.
 #include "core/cost_model.h"
 
 #include <algorithm>
@@ -7,11 +7,31 @@
 namespace g8 {
 namespace {
 
+// Faster than std::ceil where the compiler may not assume SSE4.1.
+double ceiling(double value) {
+  const double whole = static_cast<int64_t>(value);
+  return whole + (whole < value);
+}
+
 double square(double value) { return value * value; }
 
 // A maximum that also charges for a close second.
-double soft_max(double a, double b, double c) {
-  return std::sqrt(std::sqrt(square(square(a)) + square(square(b)) + square(square(c))));
+double soft_max(double a, double b) { return std::sqrt(std::sqrt(square(square(a)) + square(square(b)))); }
+
+struct Mainloop {
+  double slice, token, tile, cluster;
+};
+
+Mainloop mainloop_costs(const Costs& costs, const Problem& problem, bool is_wide) {
+#define G8_MAINLOOP(kind) costs.kind##_slice, costs.kind##_token, costs.kind##_tile
+#define G8_MAINLOOPS(scaling)                                                                        \
+  (problem.sums_groups ? Mainloop{G8_MAINLOOP(scaling##_gradient), costs.scaling##_gradient_cluster} \
+   : is_wide           ? Mainloop{G8_MAINLOOP(scaling##_wide), costs.scaling##_wide_cluster}         \
+                       : Mainloop{G8_MAINLOOP(scaling##_narrow), 1})
+  if (problem.scaling == Scaling::kMx) return G8_MAINLOOPS(mx);
+  return problem.scaling == Scaling::kBlock128 ? G8_MAINLOOPS(block) : G8_MAINLOOPS(row);
+#undef G8_MAINLOOPS
+#undef G8_MAINLOOP
 }
 
 // FBGEMM's best tiles for Llama4's 16 experts are the narrowest that hold twice the mean group.
@@ -33,51 +53,61 @@ CostModel::CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const
   active_groups_ = known ? groups : std::min(rows, groups * -std::expm1(-rows / groups));
   mean_rows_ = rows / active_groups_;
   spread_ = known ? 0 : std::sqrt(mean_rows_ - 1 + square(costs.routing_skew * (mean_rows_ - 1)));
-  if (problem.scaling == Scaling::kMx) {
-    narrow_ = {costs.mx_narrow, costs.mx_narrow_per_token}, wide_ = {costs.mx_wide, costs.mx_wide_per_token};
-  } else if (problem.scaling == Scaling::kBlock128) {
-    narrow_ = {costs.block_narrow, costs.block_narrow_per_token},
-    wide_ = {costs.block_wide, costs.block_wide_per_token};
-  } else {
-    narrow_ = {costs.row_narrow, costs.row_narrow_per_token},
-    wide_ = {costs.row_wide, costs.row_wide_per_token};
-  }
 }
 
 double CostModel::tiles_per_group(double limit) const {
-  if (spread_ == 0) return std::ceil(mean_rows_ / limit);
+  if (spread_ == 0) return ceiling(mean_rows_ / limit);
   if (mean_rows_ >= limit) return mean_rows_ / limit + 0.5;
-  // The share of groups that outgrow one tile: half when the mean just fits, none two deviations below that.
-  return 1 + 0.5 * square(std::max(0.0, 1 - (limit - mean_rows_) / (2 * spread_)));
+  // The share of groups that outgrow one tile: half when the mean just fits, and none far below that.
+  return 1 + 0.5 * square(std::max(0.0, 1 - (limit - mean_rows_) / (costs_.routing_reach * spread_)));
 }
 
-double CostModel::cycles(const Plan& plan) const {
-  const TileConfig& tile = kTiles[plan.tile];
+// The tiles of the busiest SM. Where their number depends on the routing, the last wave is half full on
+// average.
+double CostModel::waves(double tiles, bool is_cut) const {
+  const double mean = tiles * per_sm_, whole = ceiling(mean - 1e-9);
+  if (spread_ == 0) return whole;
+  const double blur = std::min(1.0, costs_.wave_blur * (is_cut ? 2 * mean : mean));
+  return whole + blur * (std::max(1.0, mean + 0.5) - whole);
+}
+
+double CostModel::slices(const TileConfig& tile) const {
+  const int depth = expands_to_bf16(tile, problem_.scaling) ? kExpandedDepth : tile.depth;
+  const bool varies = problem_.sums_groups && problem_.groups > 1;
+  return (varies ? std::max(problem_.k + depth / 2, depth) : round_up(problem_.k, depth)) *
+         (1.0 / kSliceBytes);
+}
+
+double CostModel::cycles(const Choice& choice) const {
+  const TileConfig& tile = kTiles[choice.tile];
   if (tile.architecture == Architecture::kSm100) return blackwell_rank(problem_, tile.tokens);
-  const bool is_wide = tile.warpgroups() > 1, is_clustered = tile.cluster > 1, is_exact = spread_ == 0;
+  const bool is_wide = tile.warpgroups() > 1, is_clustered = tile.cluster > 1;
   const double m = problem_.m, n = problem_.n, k = problem_.k;
-  const double limit = plan.schedule.token_limit, step = plan.schedule.token_step;
+  const double limit = choice.tokens, step = token_step(tile, problem_.scaling, problem_.sums_groups);
 
   const double per_group = tiles_per_group(limit);
-  const double width = is_exact ? std::ceil(mean_rows_ / per_group / step) * step
-                                : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
-  const double tiles = active_groups_ * per_group * plan.schedule.feature_tiles * tile.cluster;
-  const double waves = is_exact ? std::ceil(tiles * per_sm_) : std::max(1.0, tiles * per_sm_ + 0.5);
-  const double slices = round_up(problem_.k, tile.depth) / kSliceBytes;
+  const double width = spread_ == 0 ? ceiling(mean_rows_ / (per_group * step)) * step
+                                    : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
+  const double tiles =
+      active_groups_ * per_group * ceil_div(problem_.n, tile.features * tile.cluster) * tile.cluster;
+  const double refills = is_wide ? ceiling(width / tile.staged_tokens) - 1 : 0;
 
-  const double multiply = is_wide ? std::sqrt(square(wide_.fixed) + square(wide_.per_token * width))
-                                  : narrow_.fixed + narrow_.per_token * width;
-  const double slice = std::max(multiply, (tile.features + width) * costs_.load_per_row) *
-                       (is_clustered ? costs_.cluster_factor : 1);
-  const double sm = waves * (slices * slice + (is_wide ? costs_.wide_tile + costs_.store_per_token * width
-                                                       : costs_.narrow_tile));
-  const double dram = (active_groups_ * n * k + m * k + 2 * m * n) * cycles_per_byte_ *
-                      (is_clustered ? costs_.cluster_dram_factor : costs_.dram_factor);
-  const double l2 =
-      tiles * slices * kSliceBytes * (tile.features + width / tile.cluster) * per_sm_ * costs_.l2_per_byte;
+  const Mainloop mainloop = mainloop_costs(costs_, problem_, is_wide);
+  const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * width));
+  const double slice = std::max(multiply, (tile.features + width) * costs_.load_per_row);
+  const double ends = mainloop.tile + costs_.store_per_token * width + costs_.staging_refill * refills;
+  const double sm =
+      waves(tiles, per_group > 1) * (slices(tile) * slice * (is_clustered ? mainloop.cluster : 1) + ends);
+
+  const double read = is_clustered ? costs_.cluster_dram : is_wide ? costs_.wide_dram : costs_.narrow_dram;
+  const double write =
+      costs_.write_dram + costs_.write_dram_per_token * width + costs_.refilled_write_dram * refills;
+  const double dram = ((active_groups_ * n + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
+
   const double expand =
       expands_to_bf16(tile, problem_.scaling) ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;
-  return soft_max(sm, dram, l2) + expand + costs_.launch + (is_clustered ? costs_.cluster_launch : 0);
+  return soft_max(sm, dram) + expand + costs_.launch + (is_wide ? costs_.wide_launch : 0) +
+         (is_clustered ? costs_.cluster_launch : 0);
 }
 
 }  // namespace g8

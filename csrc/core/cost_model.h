@@ -18,16 +18,12 @@ class CostModel {
   CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs);
 
   // In SM cycles on Hopper. For Blackwell, where nothing has been measured, only the order means anything.
-  double cycles(const Plan& plan) const;
+  double cycles(const Choice& choice) const;
 
  private:
-  // The time for 128 of K in one tile.
-  struct SliceCost {
-    double fixed;
-    double per_token;
-  };
-
   double tiles_per_group(double limit) const;
+  double waves(double tiles, bool is_cut) const;
+  double slices(const TileConfig& tile) const;
 
   const Problem& problem_;
   const Costs& costs_;
@@ -37,8 +33,6 @@ class CostModel {
   double active_groups_;
   double mean_rows_;  // of an active group
   double spread_;     // the standard deviation of those rows
-  SliceCost narrow_;
-  SliceCost wide_;
 };
 
 }  // namespace g8

@@ -62,15 +62,13 @@ int next_limit(const Problem& problem, const TileConfig& tile, int limit) {
 }
 
 template <class Visit>
-void for_each_plan(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<TileId> only,
-                   Visit visit) {
+void for_each_choice(const Problem& problem, const Gpu& gpu, std::optional<TileId> only, Visit visit) {
   for (int index = 0; index < kTileCount; ++index) {
     const TileId id = static_cast<TileId>(index);
     const TileConfig& tile = kTiles[id];
     if (only.value_or(id) != id || !can_run(id, problem, gpu)) continue;
-    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, tile, limit)) {
-      if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, {id, limit})) visit(*plan);
-    }
+    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, tile, limit))
+      visit(Choice{id, limit});
   }
 }
 
@@ -79,9 +77,12 @@ std::optional<Plan> cheapest_plan(const Problem& problem, const Gpu& gpu, int sm
   const CostModel model(problem, gpu, sm_count, kFittedCosts);
   std::optional<Plan> best;
   double best_cycles = std::numeric_limits<double>::infinity();
-  for_each_plan(problem, gpu, sm_count, only, [&](const Plan& plan) {
-    const double cycles = model.cycles(plan);
-    if (cycles < best_cycles) best = plan, best_cycles = cycles;
+  for_each_choice(problem, gpu, only, [&](const Choice& choice) {
+    const double cycles = model.cycles(choice);
+    if (cycles >= best_cycles) return;
+    // Laying out takes longer than costing, so only a leader is laid out.
+    if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, choice))
+      best = plan, best_cycles = cycles;
   });
   return best;
 }
@@ -128,10 +129,12 @@ TileId tile_named(std::string_view name) {
   refuse("override", "config must be one of ", known, ", got '", name, "'");
 }
 
-std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu) {
-  std::vector<Plan> plans;
-  for_each_plan(problem, gpu, gpu.sm_count, std::nullopt, [&](const Plan& plan) { plans.push_back(plan); });
-  return plans;
+std::vector<Choice> candidates(const Problem& problem, const Gpu& gpu) {
+  std::vector<Choice> choices;
+  for_each_choice(problem, gpu, std::nullopt, [&](const Choice& choice) {
+    if (lay_out(problem, gpu, gpu.sm_count, choice)) choices.push_back(choice);
+  });
+  return choices;
 }
 
 Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& overrides) {

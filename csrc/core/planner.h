@@ -45,8 +45,8 @@ struct Plan {
   bool tuned = false;
 };
 
-// Every plan that the cost model chooses among; none if the GPU has no kernel for the problem.
-std::vector<Plan> candidate_plans(const Problem& problem, const Gpu& gpu);
+// Everything that the cost model chooses among; none if the GPU has no kernel for the problem.
+std::vector<Choice> candidates(const Problem& problem, const Gpu& gpu);
 
 // A forced tile comes first, but binds only the problems that it can run. The tuning table comes next, unless
 // there is an SM limit. Throws ArgumentError if what is forced does not fit.

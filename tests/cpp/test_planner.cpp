@@ -62,7 +62,7 @@ void test_blackwell_choices() {
     EXPECT(name(m, Scaling::kMx) == "sm100_256x" + std::to_string(std::max(tokens, 128)) + "_mx");
     EXPECT(name(m, Scaling::kRowPrecise, true) == "sm100_256x128_f32");
   }
-  EXPECT(candidate_plans({9, 9, 9, 1, Grouping::kUniform, Scaling::kBlock128}, b200).empty());
+  EXPECT(candidates({9, 9, 9, 1, Grouping::kUniform, Scaling::kBlock128}, b200).empty());
   EXPECT(make_plan({9, 9, 9, 1}, b200, {std::nullopt, 113}).blocks == 112);
 }
 

@@ -24,6 +24,7 @@ def read(tmp_path, content, name="shapes.csv", **options):
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,,\n", ",\n")),
         '\ufeffsep=;\nMy shapes\n\nK;Note;G;N;M\n5120;"a;\nb";16;2048;512,0\n# idle\n256;#2;1;128;64',
         CLEAN + "m,n,k,g\n",
+        "m,n,k,g,name\n512,2048,5120,16,up\n64,128,256,1,\n576,2176,5376,17,Total",
         "name,m,n,k,g\ncafé,512.0,2048,5120,16\n#2,64,128,256,1".encode("cp1252"),
     ],
 )

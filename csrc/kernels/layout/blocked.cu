@@ -25,7 +25,8 @@ __device__ __forceinline__ int64_t blocked_position(const BlockedArgs& args, con
                                          : blocked_offset(row, in_group, table.units(group)));
 }
 
-__global__ void __launch_bounds__(kBlockedThreads) blocked_kernel(const __grid_constant__ BlockedArgs args) {
+__global__ void __launch_bounds__(kBlockedThreads, 1)
+    blocked_kernel(const __grid_constant__ BlockedArgs args) {
   extern __shared__ int table_storage[];
   __shared__ uint2 scan_totals[kMaxScanWarps];
   await_earlier_kernels();

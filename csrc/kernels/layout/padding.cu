@@ -32,7 +32,7 @@ __device__ __forceinline__ Word filled(uint8_t byte) {
 
 // Each `lanes` threads copy one piece of a row at a time.
 template <class Word>
-__global__ void __launch_bounds__(kPadThreads)
+__global__ void __launch_bounds__(kPadThreads, 1)
     padding_kernel(const __grid_constant__ PaddingArgs args, unsigned lanes, unsigned row_pieces) {
   extern __shared__ int table_storage[];
   __shared__ uint2 scan_totals[kMaxScanWarps];

@@ -116,7 +116,8 @@ def read_csv(path: Path) -> list[Shape]:
             is_comment = (
                 any(cells) and cells[0].startswith("#") and (names[0] in set("mnkg") or len(cells) < len(names))
             )
-            if any(cells) and not is_comment and [cell.lower() for cell in cells] != names:
+            is_total = any(cell.lower() in ("total", "sum") for cell in cells)
+            if any(cells) and not is_comment and not is_total and [cell.lower() for cell in cells] != names:
                 shapes.append(_shape_in_row(f"{path}, line {header + 1 + reader.line_num}", cells, names))
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV: {error}") from None

@@ -1,0 +1,34 @@
+"""The planner's choices, replayed against the saved times of every tile."""
+
+import statistics
+
+import pytest
+from bench.fit import read_sweep
+from bench.problems import HERE
+
+import grouped_fp8 as g8
+
+
+def sweep(gpu):
+    return read_sweep(HERE / "results" / f"{gpu.lower()}-sweep.csv")
+
+
+@pytest.mark.parametrize("layout", ["stacked", "wgrad"])
+def test_models_that_it_was_not_fitted_to(layout):
+    losses = [record.loss("H100") for record in sweep("H100") if record.is_held_out and record.layout == layout]
+    assert len(losses) > 150 and statistics.mean(losses) <= 0.03 and max(losses) <= 0.15
+
+
+def test_choices_carry_over_to_an_h200():
+    losses = [record.loss("H200") for record in sweep("H200")]
+    assert len(losses) > 150 and statistics.mean(losses) <= 0.03
+
+
+def test_every_configuration_wins_somewhere():
+    def wins_clearly(config, times):
+        return 1.1 * min(us for (name, _), us in times.items() if name == config) < min(
+            us for (name, _), us in times.items() if name != config
+        )
+
+    forward = [record.times for record in sweep("H100") if record.layout == "stacked"]
+    assert all(any(wins_clearly(config, times) for times in forward) for config in g8.configs("H100"))
