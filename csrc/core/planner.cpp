@@ -57,7 +57,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 int next_limit(const Problem& problem, const TileConfig& tile, int limit) {
   if (limit <= kMmaRows * tile.cluster || tile.architecture == Architecture::kSm100) return 0;
   const int step = token_step(tile, problem.scaling, problem.sums_groups);
-  if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && limit > tile.tokens * 3 / 4) return limit - step;
+  if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && limit > tile.tokens * 3 / 4)
+    return limit - step;
   return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
 }
 

@@ -68,11 +68,13 @@ __device__ __forceinline__ void run_scale_loader(const Params& params, Pipeline<
     const Tile tile = work.locate(index);
     control.slot_empty[slot.index].wait(slot.phase ^ 1);
     load_slot(params.args, control.slots[slot.index], tile, lane);
+    if constexpr (T::kRowScaled)
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&control.slot_full[slot.index]));
     control.slot_full[slot.index].arrive();
     slot.advance(T::kSlots);
     if constexpr (!T::kRowScaled) load_stage_scales(params, pipeline, tile, lane);
   });
-  if constexpr (!T::kRowScaled) wait_for_copies();
+  wait_for_copies();
 }
 
 template <class T>

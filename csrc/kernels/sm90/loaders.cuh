@@ -61,7 +61,16 @@ __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>&
   }
 }
 
-// Fills a slot with a tile, its bias and, where scales are per row, its scales.
+// Starts copying a word into shared memory, or zeroing it if `bytes` is 0.
+__device__ __forceinline__ void copy_word_async(uint32_t shared_address, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Fills a slot with a tile and its bias and, where scales are per row, starts copying those. Waiting for them
+// would hold up the next tile, which matters when tiles are a stage or two long.
 template <class T>
 __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slot, const Tile& tile,
                                           int lane) {
@@ -70,26 +79,19 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
     return tile.group * factors.group_stride + row * factors.row_stride;
   };
   if constexpr (T::kRowScaled) {
-    // All loads are issued before the first store waits for one.
-    float token_scales[ceil_div(T::kTokens, kWarp)], feature_scales[ceil_div(T::kFeatures, kWarp)];
-    const auto fetch = [&](auto& values, const InputFactors& scales, int first, int count) {
+    const auto copy = [&](float* target, const InputFactors& scales, int first, int count) {
       const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
-#pragma unroll
-      for (int i = 0; i < sizeof(values) / sizeof(float); ++i, source += kWarp * scales.row_stride) {
-        values[i] = lane + i * kWarp < count ? *source : 0.0f;
+#pragma unroll 1
+      for (int i = lane; i < count; i += kWarp, source += kWarp * scales.row_stride) {
+        if (T::kSumsGroups && tile.depth <= 0) {
+          target[i] = 0.0f;  // an empty group's were never written
+        } else {
+          copy_word_async(cute::cast_smem_ptr_to_uint(target + i), source, sizeof(float));
+        }
       }
     };
-    const auto keep = [&](auto& target, const auto& values) {
-#pragma unroll
-      for (int i = 0; i < sizeof(values) / sizeof(float); ++i) {
-        if (lane + i * kWarp < sizeof(target) / sizeof(float)) target[lane + i * kWarp] = values[i];
-      }
-    };
-    const bool has_scales = !T::kSumsGroups || tile.depth > 0;  // an empty group's were never written
-    fetch(token_scales, args.x_scale, tile.row, has_scales ? tile.rows : 0);
-    fetch(feature_scales, args.w_scale, tile.feature, has_scales ? features : 0);
-    keep(slot.token_scales, token_scales);
-    keep(slot.feature_scales, feature_scales);
+    copy(slot.token_scales, args.x_scale, tile.row, tile.rows);
+    copy(slot.feature_scales, args.w_scale, tile.feature, features);
   }
 #pragma unroll 1
   for (int i = lane; i < T::kFeatures; i += kWarp) {
@@ -103,14 +105,6 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
   }
   if (lane == 0) slot.tile = tile;
 }
-
-// Starts copying a word into shared memory, or zeroing it if `bytes` is 0.
-__device__ __forceinline__ void copy_word_async(uint32_t shared_address, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address), "l"(source), "r"(bytes)
-               : "memory");
-}
-
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One operand's scales within a tile. Each 128 of K has one word a row: a float32, or four e8m0 bytes.
 template <bool kMx>
