@@ -1,6 +1,6 @@
 """Generates text with a real mixture-of-experts model whose experts run in FP8.
 
-With --compare, it then gives each recipe's mean KL divergence from the unquantized model, over the prompt and reply.
+With --compare, it then gives each recipe's mean KL divergence from the unquantized model, on the same text.
 """
 
 import argparse
@@ -25,17 +25,16 @@ def load(name: str, device: str) -> Any:
     return model.to(device)
 
 
-def compare(model: Any, tokens: Tensor) -> None:
+def compare(model: Any, tokens: Tensor, prompt_length: int) -> None:
     def log_probabilities() -> Tensor:
-        return model(tokens).logits[0].float().log_softmax(-1)
+        return model(tokens[:, :-1]).logits[0].float().log_softmax(-1)
 
     exact = log_probabilities()
     for name, recipe in RECIPES.items():
         grouped_fp8.hf.enable(model, recipe)
-        ours = log_probabilities()
-        divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
-        agreement = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
-        print(f"{name}: KL {divergence:.4f}, same top token {agreement:.1%}, over {len(exact)} tokens")
+        divergences = (exact.exp() * (exact - log_probabilities())).sum(-1)
+        prompt, reply = divergences[: prompt_length - 1], divergences[prompt_length - 1 :]
+        print(f"{name}: KL of the reply {reply.mean():.4f} (median {reply.median():.4f}), prompt {prompt.mean():.2f}")
 
 
 @torch.no_grad()
@@ -56,10 +55,11 @@ def main() -> None:
     chat = [{"role": "user", "content": arguments.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
     tokens = model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False)
-    print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    prompt_length = inputs["input_ids"].shape[1]
+    print(tokenizer.decode(tokens[0, prompt_length:], skip_special_tokens=True, clean_up_tokenization_spaces=False))
     if arguments.compare:
         del model
-        compare(load(arguments.model, device), tokens)
+        compare(load(arguments.model, device), tokens, prompt_length)
 
 
 if __name__ == "__main__":

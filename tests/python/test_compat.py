@@ -111,6 +111,14 @@ def test_against_the_original(form):
 
 
 @pytest.mark.gpu
+def test_grouped_mm_against_the_original():
+    a, b = (torch.randn(*size, device="cuda").bfloat16().requires_grad_() for size in ((256, K), (4, K, N)))
+    outputs = [call(a, b, offsets(SIZES, "cuda")) for call in (compat.grouped_mm, torch._grouped_mm)]
+    ours, theirs = ([y, *torch.autograd.grad(y, (a, b), outputs[1].detach())] for y in outputs)
+    assert_matches(ours, theirs, 0.05)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("limit", [None, 1.5])
 def test_quantizer_against_the_original(limit):
     arguments = torch.randn(3, 40, K, device="cuda").bfloat16(), limit and torch.tensor([limit], device="cuda")

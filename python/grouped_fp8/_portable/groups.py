@@ -61,8 +61,8 @@ class Groups:
             size = ceil_div(total, groups)
             most = groups if self.is_even or groups == 1 else min(min(groups, total) + total // size, total)
             counts = (self.counts + size - 1) // size
-            group, number, exists = Groups(starts_of(counts), counts, self.valid).locate(most)
-            offsets = number[:, None] * size + torch.arange(size, device=device)
+            group, nth, exists = Groups(starts_of(counts), counts, self.valid).locate(most)
+            offsets = nth[:, None] * size + torch.arange(size, device=device)
             inside = exists[:, None] & (offsets < self.counts[group, None])
             yield from zip(group[:, None], self.starts[group, None] + offsets, inside, strict=True)
 
