@@ -116,7 +116,7 @@ def scores(records: list[Record], gpu: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.fit", description=__doc__)
     parser.add_argument("--score", choices=("H100", "H200"), help="score against this GPU's sweep")
-    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--steps", type=int, default=30_000)
     arguments = parser.parse_args()
     records = read_sweep(HERE / "results" / f"{(arguments.score or 'H100').lower()}-sweep.csv")
     if arguments.score:
