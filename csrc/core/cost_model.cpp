@@ -102,7 +102,8 @@ double CostModel::cycles(const Choice& choice) const {
   const double read = is_clustered ? costs_.cluster_dram : is_wide ? costs_.wide_dram : costs_.narrow_dram;
   const double write =
       costs_.write_dram + costs_.write_dram_per_token * width + costs_.refilled_write_dram * refills;
-  const double dram = ((active_groups_ * n + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
+  const double passes = 1 + costs_.second_read * std::min(per_group - 1, 1.0);
+  const double dram = ((active_groups_ * n * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
 
   const double expand =
       expands_to_bf16(tile, problem_.scaling) ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;
