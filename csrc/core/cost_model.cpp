@@ -18,6 +18,18 @@ double square(double value) { return value * value; }
 // A maximum that also charges for a close second.
 double soft_max(double a, double b) { return std::sqrt(std::sqrt(square(square(a)) + square(square(b)))); }
 
+// Rows that do not start on a 32-byte sector load about this much slower, unless a cluster has halved the
+// tokens' traffic. No fitted model has such rows.
+constexpr double kMisalignedLoads = 1.4;
+constexpr int kSectorBytes = 32;
+
+// On large groups a cluster gains about 3% in a training step, which the sweep's back-to-back GEMMs do not
+// show. Over still longer sums it has measured up to 20% slower.
+constexpr double kLargeClusterShare = 0.98;
+bool suits_a_cluster(const Problem& problem, double mean_rows) {
+  return problem.m >= 8192 && mean_rows >= 2048 && problem.k >= 2048 && problem.k < 24576;
+}
+
 struct Mainloop {
   double slice, token, tile, cluster;
 };
@@ -94,10 +106,13 @@ double CostModel::cycles(const Choice& choice) const {
 
   const Mainloop mainloop = mainloop_costs(costs_, problem_, is_wide);
   const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * width));
-  const double slice = std::max(multiply, (tile.features + width) * costs_.load_per_row);
+  const bool is_misaligned =
+      !problem_.sums_groups && !is_clustered && round_up(problem_.k, kVectorBytes) % kSectorBytes;
+  const double load = (tile.features + width) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
+  const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? kLargeClusterShare : mainloop.cluster;
+  const double slice = std::max(multiply, load) * (is_clustered ? cluster_share : 1);
   const double ends = mainloop.tile + costs_.store_per_token * width + costs_.staging_refill * refills;
-  const double sm =
-      waves(tiles, per_group > 1) * (slices(tile) * slice * (is_clustered ? mainloop.cluster : 1) + ends);
+  const double sm = waves(tiles, per_group > 1) * (slices(tile) * slice + ends);
 
   const double read = is_clustered ? costs_.cluster_dram : is_wide ? costs_.wide_dram : costs_.narrow_dram;
   const double write =

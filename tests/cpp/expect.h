@@ -8,6 +8,12 @@
 
 namespace g8::test {
 
+// Hopper's tiles come first.
+inline constexpr int kSm90TileCount = 0
+#define G8_SM90_TILE(...) +1
+#include "core/tiles.def"
+    ;
+
 inline int failures = 0;
 inline std::string context;  // printed beside a failure
 

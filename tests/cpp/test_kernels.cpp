@@ -22,8 +22,7 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
     }
   }
 
-  for (int id = 0; id < kTileCount; ++id) {
-    if (kTiles[id].architecture != Architecture::kSm90) continue;
+  for (int id = 0; id < kSm90TileCount; ++id) {
     test::describe(kTiles[id].name, "scaling", static_cast<int>(scaling), "n", n, "k", k, "valid", valid);
     const Problem problem{m, n, k, groups, Grouping::kOffsets, scaling};
     // Few SMs, so that each block goes round its rings several times.

@@ -33,7 +33,7 @@ void test_every_plan_fits_its_device() {
     const Problem problem{up_to(30), up_to(16),          up_to(16),
                           up_to(12), Grouping::kOffsets, kScalings[random() % std::size(kScalings)]};
     Overrides overrides;
-    if (draw % 3 == 0) overrides.tile = static_cast<TileId>(random() % (sm90_128x256_c2 + 1));
+    if (draw % 3 == 0) overrides.tile = static_cast<TileId>(random() % test::kSm90TileCount);
     if (draw % 5 == 0) overrides.sm_limit = up_to(8) + overrides.tile.has_value();
     test::describe(problem.m, problem.n, problem.k, problem.groups, overrides.sm_limit);
     const Plan plan = make_plan(problem, gpu, overrides);

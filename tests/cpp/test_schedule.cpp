@@ -49,12 +49,13 @@ void test_random_routings() {
     const int largest = 1 << random() % 12;
     for (int& size : sizes) size = random() % 3 ? random() % (largest + 1) : 0;
     check_cover(sizes, 1 + random() % 5000, draw % 2 ? Grouping::kOffsets : Grouping::kMasked,
-                kScalings[random() % std::size(kScalings)], static_cast<TileId>(random() % kTileCount));
+                kScalings[random() % std::size(kScalings)],
+                static_cast<TileId>(random() % test::kSm90TileCount));
   }
 }
 
 void test_extremes() {
-  for (int id = 0; id < kTileCount; ++id) {
+  for (int id = 0; id < test::kSm90TileCount; ++id) {
     check_cover(std::vector<int>(kMaxGroups, 2), 128, Grouping::kOffsets, Scaling::kMx,
                 static_cast<TileId>(id));
     check_cover({0, 0, 0}, 1, Grouping::kSizes, Scaling::kRowFast, static_cast<TileId>(id));
