@@ -7,7 +7,7 @@ CXX_SOURCES = $(shell find csrc tests/cpp bench -name '*.h' -o -name '*.cpp' -o 
 
 .PHONY: demo test bench lint format wheel install clean
 
-# The other architectures would take four times as long to compile.
+# The other architectures would take three times as long to compile.
 demo: export G8_ARCHITECTURES ?= 90
 demo: install
 	python -m grouped_fp8 demo

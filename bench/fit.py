@@ -17,7 +17,7 @@ from grouped_fp8._planning import problem_for
 
 from .problems import HERE
 from .report import table
-from .sweep import HELD_OUT, RECIPES
+from .sweep import FITTED, RECIPES, sweep_path
 
 COSTS = HERE.parent / "csrc" / "core" / "costs.def"
 _CYCLES_PER_MICROSECOND = 1980
@@ -36,7 +36,7 @@ class Record:
 
     @property
     def is_held_out(self) -> bool:
-        return self.name.rpartition("-")[0] in {model.name for model in HELD_OUT}
+        return self.name.rpartition("-")[0] not in {model.name for model in FITTED}
 
     def loss(self, gpu: str) -> float:
         """How far the planner's choice is behind the best."""
@@ -102,27 +102,31 @@ def fit(records: list[Record], steps: int) -> None:
     print(f"Wrote {COSTS}, at a loss of {least:.4f}. Rebuild, then run this with --score.")
 
 
-def scores(records: list[Record], gpu: str) -> str:
+def scores() -> str:
+    h100 = read_sweep(sweep_path("H100"))
+    sets = (
+        ("H100", "fitted", [each for each in h100 if not each.is_held_out]),
+        ("H100", "held out", [each for each in h100 if each.is_held_out]),
+        ("H100", "unseen", read_sweep(sweep_path("H100", unseen=True))),
+        ("H200", "a third of both", read_sweep(sweep_path("H200"))),
+    )
     rows = []
-    for is_held_out, models in ((False, "fitted"), (True, "held out")):
-        for layout, kernel in (("stacked", "forward"), ("wgrad", "weight gradient")):
-            chosen = [each for each in records if (each.is_held_out, each.layout) == (is_held_out, layout)]
-            losses = [each.loss(gpu) for each in chosen]
-            problems = len({(each.name, each.sizes) for each in chosen})
-            rows.append([gpu, models, kernel, problems, f"{np.mean(losses):.1%}", f"{max(losses):.1%}"])
-    return table(["GPU", "models", "kernel", "problems", "mean loss", "worst"], rows)
+    for gpu, name, records in sets:
+        losses = [[each.loss(gpu) for each in records if each.layout == layout] for layout in ("stacked", "wgrad")]
+        problems = len({(each.name, each.sizes) for each in records})
+        rows.append([gpu, name, problems, *(f"{np.mean(each):.1%} ({max(each):.1%})" for each in losses)])
+    return table(["GPU", "set", "problems", "forward", "weight gradient"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.fit", description=__doc__)
-    parser.add_argument("--score", choices=("H100", "H200"), help="score against this GPU's sweep")
+    parser.add_argument("--score", action="store_true", help="print the mean and worst losses")
     parser.add_argument("--steps", type=int, default=30_000)
     arguments = parser.parse_args()
-    records = read_sweep(HERE / "results" / f"{(arguments.score or 'H100').lower()}-sweep.csv")
     if arguments.score:
-        print(scores(records, arguments.score))
+        print(scores())
     else:
-        fit([each for each in records if not each.is_held_out], arguments.steps)
+        fit([each for each in read_sweep(sweep_path("H100")) if not each.is_held_out], arguments.steps)
 
 
 if __name__ == "__main__":

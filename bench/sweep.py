@@ -34,7 +34,7 @@ FITTED = [
     shapes.QWEN3_30B.sharded(ep=8),
     shapes.QWEN3_235B.sharded(tp=2, ep=4),
 ]
-HELD_OUT = [
+_HELD_OUT = [
     Experts("mixtral-8x7b", 8, 2, 4096, 14336).sharded(tp=4),
     Experts("mixtral-8x22b", 8, 2, 6144, 16384).sharded(tp=8),
     Experts("gpt-oss-20b", 32, 4, 2880, 2880),
@@ -49,29 +49,44 @@ _TOKENS = (
     (2, 8, 32, 128, 384, 1024, 3072, 16384),
     (1, 4, 16, 64, 192, 512, 1536, 4096, 32768),
 )
+# Other shards and sizes of the held-out models, for checking a cost model that is already settled.
+_UNSEEN = [
+    Experts("gpt-oss-20b", 32, 4, 2880, 2880).sharded(tp=4),
+    Experts("glm-4.5", 160, 8, 5120, 1536).sharded(ep=16),
+    Experts("mixtral-8x7b", 8, 2, 4096, 14336).sharded(tp=8, ep=2),
+    Experts("glm-4.5-air", 128, 8, 4096, 1408).sharded(tp=2, ep=4),
+]
+_UNSEEN_TOKENS = ((3, 40, 300, 1200, 6000), (1, 12, 160, 640, 2500))
 _ROUNDS = 5
 _MOST_IDLE_BYTES = 25e9
 _LEAST_TRAINING_ROWS = 16  # of a mean group
 
 
-def problems() -> Iterator[tuple[Shape, str]]:
-    for index, model in enumerate(FITTED + HELD_OUT):
-        for number, shape in enumerate(model.shapes(_TOKENS[index % len(_TOKENS)])):
+def sweep_path(gpu: str, unseen: bool = False) -> Path:
+    return HERE / "results" / f"{gpu.lower()}-sweep{'-unseen' * unseen}.csv"
+
+
+def problems(unseen: bool) -> Iterator[tuple[Shape, str]]:
+    models, tokens = (_UNSEEN, _UNSEEN_TOKENS) if unseen else (FITTED + _HELD_OUT, _TOKENS)
+    for index, model in enumerate(models):
+        for number, shape in enumerate(model.shapes(tokens[index % len(tokens)])):
             yield shape, list(ROUTINGS)[(number // 2 + number + index) % 2 if shape.G > 1 else 0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only each n-th problem")
-    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-sweep.csv")
+    parser.add_argument("--unseen", action="store_true", help="time the smaller set that checks a settled model")
+    parser.add_argument("--output", type=Path, help="default: bench/results/<GPU>-sweep.csv")
     arguments = parser.parse_args()
     if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
         sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
 
-    with arguments.output.open("w", newline="", buffering=1) as file:
+    output = arguments.output or sweep_path(torch.cuda.get_device_name().split()[1], arguments.unseen)
+    with output.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["name", "g", "m", "n", "k", "routing", "layout", "recipe", "microseconds"])
-        for shape, routing in list(problems())[:: arguments.every]:
+        for shape, routing in list(problems(arguments.unseen))[:: arguments.every]:
             print(routing, shape, file=sys.stderr)
             for layout in ("stacked", "wgrad")[: 2 if shape.M >= _LEAST_TRAINING_ROWS * shape.G else 1]:
                 trial = Trial(shape, layout, ROUTINGS[routing])

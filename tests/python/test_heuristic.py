@@ -4,19 +4,20 @@ import statistics
 
 import pytest
 from bench.fit import read_sweep
-from bench.problems import HERE
+from bench.sweep import sweep_path
 
 import grouped_fp8 as g8
 
 
-def sweep(gpu):
-    return read_sweep(HERE / "results" / f"{gpu.lower()}-sweep.csv")
+def sweep(gpu, unseen=False):
+    return read_sweep(sweep_path(gpu, unseen))
 
 
 @pytest.mark.parametrize("layout", ["stacked", "wgrad"])
-def test_models_that_it_was_not_fitted_to(layout):
-    losses = [record.loss("H100") for record in sweep("H100") if record.is_held_out and record.layout == layout]
-    assert len(losses) > 150 and statistics.mean(losses) <= 0.03 and max(losses) <= 0.15
+@pytest.mark.parametrize("unseen", [False, True])
+def test_models_that_it_was_not_fitted_to(layout, unseen):
+    losses = [record.loss("H100") for record in sweep("H100", unseen) if record.is_held_out and record.layout == layout]
+    assert len(losses) > 50 and statistics.mean(losses) <= 0.03 and max(losses) <= 0.15
 
 
 def test_choices_carry_over_to_an_h200():

@@ -1,9 +1,11 @@
 """The roofline command."""
 
 import csv
+import statistics
 
 import pytest
 import torch
+from bench.problems import HERE
 
 from grouped_fp8.__main__ import main
 from grouped_fp8._tools.shapes import PRESETS
@@ -49,6 +51,14 @@ def test_fusion_saves_a_pass_over_the_activations(tmp_path):
     assert plain["quantize_us"] == relu["quantize_us"] == pytest.approx(swiglu["quantize_us"] * 3 / 5, rel=0.01)
     assert plain["bf16_us"] < relu["bf16_us"] < swiglu["bf16_us"]
     assert swiglu["unfused_us"] - swiglu["fp8_us"] == pytest.approx(4 * 32768 * 4096 / 3e6, rel=0.05)
+
+
+def test_the_model_is_close_to_the_saved_measurements(tmp_path):
+    saved = HERE / "results" / "h100-roofline.csv"
+    with saved.open() as file:
+        pairs = list(zip(roofline(tmp_path, f"--shapes {saved} --fuse swiglu"), csv.DictReader(file), strict=True))
+    for name in ("bf16_us", "fp8_gemm_us", "fp8_us", "unfused_us"):
+        assert statistics.median(abs(row[name] / float(old[f"measured_{name}"]) - 1) for row, old in pairs) < 0.1
 
 
 def test_plot(tmp_path):
