@@ -16,7 +16,7 @@ test: install
 	cmake -B $(G8_BUILD_DIR) -DG8_TESTS=ON
 	cmake --build $(G8_BUILD_DIR)
 	ctest --test-dir $(G8_BUILD_DIR) --output-on-failure
-	pytest -q
+	OMP_NUM_THREADS=1 pytest -q -n 2
 
 bench: install
 	python -m bench

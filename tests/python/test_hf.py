@@ -177,20 +177,37 @@ def write_checkpoint(model, folder, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
-@pytest.mark.parametrize("inner", [96, 128, 192])
-def test_fp8_checkpoints(device, recipe, inner, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("inner", "dtype"), [(96, torch.float32), (128, torch.float32), (192, torch.bfloat16)])
+def test_fp8_checkpoints(device, recipe, inner, dtype, tmp_path, monkeypatch):
     original = build(moe_intermediate_size=inner, num_hidden_layers=1)
     experts_of(original)[0].gate_up_proj.data[:, inner:] *= 4  # so that taking the gate's scale for up's shows
     twin = write_checkpoint(original, tmp_path, recipe).to(device)
     # Without a GPU, transformers would dequantize as it loads.
     quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", dtype=torch.float32).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", dtype=dtype).to(device)
     before = {key: tensor.data_ptr() for key, tensor in model.state_dict().items()}
     assert g8.hf.enable(model, freeze=True) == 1
     assert before == {key: tensor.data_ptr() for key, tensor in model.state_dict().items()}
     assert experts_of(model)[0].gate_up_proj.dtype == model.model.layers[0].self_attn.q_proj.weight.dtype == FP8
     assert_close(logits(model), logits(twin))
+
+
+@pytest.mark.parametrize("block", [None, (128, 128)])
+def test_one_scale_a_matrix_and_power_of_two_blocks(block):
+    model = build(moe_intermediate_size=128, num_hidden_layers=1)
+    eager, fp8 = copy.deepcopy(experts_of(model)[0]), transformers.integrations.finegrained_fp8
+    fp8.replace_with_fp8_linear(model, ["lm_head"], transformers.FineGrainedFP8Config())
+    experts = experts_of(model)[0]
+    experts.block_size = block
+    for name, parts in (("gate_up_proj", 2), ("down_proj", 1)):
+        data, scale = torch.randn(4, parts * 128, 128).to(FP8), 2.0 ** torch.randint(-6, -2, (4, parts, 1))
+        getattr(eager, name).data = data.float() * scale.repeat_interleave(128, 1)
+        for key, value in {name: data, name + "_scale_inv": scale.to(torch.float8_e8m0fnu) if block else scale}.items():
+            setattr(experts, key, torch.nn.Parameter(value, requires_grad=False))
+    g8.hf.enable(experts)
+    inputs = torch.randn(30, 128), torch.rand(30, 4).topk(2).indices, torch.rand(30, 2)
+    assert relative_error(experts(*inputs), eager(*inputs)) < 0.06
 
 
 def test_fp8_grouped_linear(device):
