@@ -36,6 +36,7 @@ add_library(
   csrc/kernels/backward/spans.cu
   csrc/kernels/backward/sums.cu
   csrc/kernels/layout/blocked.cu
+  csrc/kernels/layout/clear.cu
   csrc/kernels/layout/columns.cu
   csrc/kernels/layout/padding.cu
   csrc/kernels/moe/picked_rows.cu

@@ -2,7 +2,6 @@
 // arguments, and its _backward_ops.py says what they return.
 #include "bindings/tensors.h"
 #include "kernels/backward.h"
-#include "kernels/cuda_error.h"
 #include "kernels/layout.h"
 #include "runtime/gemm.h"
 
@@ -102,8 +101,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
     maxima = empty_dense(x, {column_entries + (with_rows ? rows : 0)}, ScalarType::Int);
     args.column_amax = static_cast<uint32_t*>(maxima->data_ptr());
     args.row_amax = args.column_amax + column_entries;
-    check_cuda(cudaMemsetAsync(args.column_amax, 0, maxima->numel() * sizeof(uint32_t), cuda.stream()),
-               "clearing the maxima");
+    clear_words(args.column_amax, maxima->numel(), cuda.stream());
   }
   quantize_transposed(args, cuda.stream());
   return {data, scale, transposed, transposed_scale};

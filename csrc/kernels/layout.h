@@ -42,4 +42,7 @@ struct BlockedArgs {
 // Bad offsets set every byte of the result to the NaN scale.
 void convert_blocked(const BlockedArgs& args, int sm_count, cudaStream_t stream);
 
+// Zeros `count` 32-bit words.
+void clear_words(void* words, int64_t count, cudaStream_t stream);
+
 }  // namespace g8

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/groups.cuh"
+#include "kernels/layout.h"
 #include "kernels/quantize/flat.cuh"
 
 namespace g8 {
@@ -57,7 +58,7 @@ void quantize_slabs(const QuantizeArgs& args, int slabs, const GroupsView& group
   const int64_t slab_vectors = int64_t{slab_rows} * ceil_div(args.columns, kVector);
   const unsigned blocks_per_slab =
       std::min<int64_t>(ceil_div(slab_vectors, kAmaxThreads), ceil_div(sm_count * kAmaxBlocksPerSm, slabs));
-  check_cuda(cudaMemsetAsync(args.scale.data, 0, slabs * sizeof(float), stream), "clearing the maxima");
+  clear_words(args.scale.data, slabs, stream);
   dispatch_input(args, [&](auto input) {
     launch(amax_kernel<decltype(input)>, {blocks_per_slab * slabs, kAmaxThreads}, stream, args, groups,
            slab_rows, blocks_per_slab);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/fp8_rows.cuh"
+#include "kernels/layout.h"
 #include "kernels/quantize/vectors.cuh"
 
 namespace g8 {
@@ -87,8 +88,7 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
       std::max(kMinRunRows, ceil_div(args.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
   LaunchShape shape{ceil_div(slab_rows, run_rows), dim3(threads), threads / kWarp * kStagedWarpWords * 4};
   shape.groups = slabs;
-  check_cuda(cudaMemsetAsync(column_amax, 0, sizeof(uint32_t) * slabs * args.columns, stream),
-             "clearing the maxima");
+  clear_words(column_amax, int64_t{slabs} * args.columns, stream);
   dispatch_element(args.dtype, [&](auto element) {
     using In = Input<decltype(element), false>;
     launch(fold_mx ? weight_rows_kernel<In, true> : weight_rows_kernel<In, false>, shape, stream, args,
