@@ -108,7 +108,7 @@ def scores() -> str:
         ("H100", "fitted", [each for each in h100 if not each.is_held_out]),
         ("H100", "held out", [each for each in h100 if each.is_held_out]),
         ("H100", "unseen", read_sweep(sweep_path("H100", unseen=True))),
-        ("H200", "a third of both", read_sweep(sweep_path("H200"))),
+        ("H200", "a seventh of both", read_sweep(sweep_path("H200"))),
     )
     rows = []
     for gpu, name, records in sets:

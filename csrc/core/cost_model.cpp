@@ -23,11 +23,10 @@ double soft_max(double a, double b) { return std::sqrt(std::sqrt(square(square(a
 constexpr double kMisalignedLoads = 1.4;
 constexpr int kSectorBytes = 32;
 
-// On large groups a cluster gains about 3% in a training step, which the sweep's back-to-back GEMMs do not
-// show. Over still longer sums it has measured up to 20% slower.
-constexpr double kLargeClusterShare = 0.98;
+// Long calls are held back by the card's power, which a cluster saves by halving the tokens' traffic. Over
+// still longer sums it has measured up to 10% slower.
 bool suits_a_cluster(const Problem& problem, double mean_rows) {
-  return problem.m >= 8192 && mean_rows >= 2048 && problem.k >= 2048 && problem.k < 24576;
+  return problem.m >= 8192 && mean_rows >= 768 && problem.k >= 2048 && problem.k < 16384;
 }
 
 struct Mainloop {
@@ -74,20 +73,25 @@ double CostModel::tiles_per_group(double limit) const {
   return 1 + 0.5 * square(std::max(0.0, 1 - (limit - mean_rows_) / (costs_.routing_reach * spread_)));
 }
 
-// The tiles of the busiest SM. Where their number depends on the routing, the last wave is half full on
-// average.
-double CostModel::waves(double tiles, bool is_cut) const {
-  const double mean = tiles * per_sm_, whole = ceiling(mean - 1e-9);
-  if (spread_ == 0) return whole;
+// The tiles of the busiest SM, less what a short last wave saves. Where their number depends on the routing,
+// the last wave is half full on average.
+double CostModel::waves(double tiles, bool is_cut, bool is_tall) const {
+  const double mean = tiles * per_sm_, count = ceiling(mean - 1e-9);
+  const double halving = is_tall && mean > 1 ? costs_.halved_wave : 0;
+  const double halved = count - (count - mean >= 0.5 ? halving : 0);
+  const double exact = halved - (is_tall && mean > 2 ? costs_.idle_power * (halved - mean) : 0);
+  if (spread_ == 0) return exact;
   const double blur = std::min(1.0, costs_.wave_blur * (is_cut ? 2 * mean : mean));
-  return whole + blur * (std::max(1.0, mean + 0.5) - whole);
+  return exact + blur * (std::max(1.0, mean + (1 - halving) / 2) - exact);
 }
 
 double CostModel::slices(const TileConfig& tile) const {
   const int depth = expands_to_bf16(tile, problem_.scaling) ? kExpandedDepth : tile.depth;
   const bool varies = problem_.sums_groups && problem_.groups > 1;
-  return (varies ? std::max(problem_.k + depth / 2, depth) : round_up(problem_.k, depth)) *
-         (1.0 / kSliceBytes);
+  if (!varies) return round_up(problem_.k, depth) * (1.0 / kSliceBytes);
+  // Groups that differ leave half a stage empty on average, unless most of them fit in one.
+  const double mean = double(problem_.k) / depth;
+  return (mean < 1 ? 1 + square(square(mean)) / 2 : mean + 0.5) * depth / kSliceBytes;
 }
 
 double CostModel::cycles(const Choice& choice) const {
@@ -102,21 +106,24 @@ double CostModel::cycles(const Choice& choice) const {
                                     : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
   const double tiles =
       active_groups_ * per_group * ceil_div(problem_.n, tile.features * tile.cluster) * tile.cluster;
-  const double refills = is_wide ? ceiling(width / tile.staged_tokens) - 1 : 0;
 
   const Mainloop mainloop = mainloop_costs(costs_, problem_, is_wide);
   const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * width));
   const bool is_misaligned =
       !problem_.sums_groups && !is_clustered && round_up(problem_.k, kVectorBytes) % kSectorBytes;
   const double load = (tile.features + width) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
-  const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? kLargeClusterShare : mainloop.cluster;
+  const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? costs_.long_cluster : mainloop.cluster;
   const double slice = std::max(multiply, load) * (is_clustered ? cluster_share : 1);
-  const double ends = mainloop.tile + costs_.store_per_token * width + costs_.staging_refill * refills;
-  const double sm = waves(tiles, per_group > 1) * (slices(tile) * slice + ends);
+  const double ends = mainloop.tile + costs_.store_per_token * width;
+  const double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
+  // An SM's second block runs beside its first, and hides some of its waits.
+  const double hidden = is_wide ? 0
+                                : std::min(turns - 1, 1.0) * costs_.second_block *
+                                      std::min(slices(tile) * slice + ends, costs_.hidden_cycles);
+  const double sm = turns * (slices(tile) * slice + ends) - hidden;
 
   const double read = is_clustered ? costs_.cluster_dram : is_wide ? costs_.wide_dram : costs_.narrow_dram;
-  const double write =
-      costs_.write_dram + costs_.write_dram_per_token * width + costs_.refilled_write_dram * refills;
+  const double write = costs_.write_dram + costs_.write_dram_per_token * width;
   const double passes = 1 + costs_.second_read * std::min(per_group - 1, 1.0);
   const double dram = ((active_groups_ * n * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
 

@@ -22,7 +22,7 @@ class CostModel {
 
  private:
   double tiles_per_group(double limit) const;
-  double waves(double tiles, bool is_cut) const;
+  double waves(double tiles, bool is_cut, bool is_tall) const;
   double slices(const TileConfig& tile) const;
 
   const Problem& problem_;

@@ -40,15 +40,17 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 
   const int features = tile.features * tile.cluster;
   const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  const Schedule schedule{token_limit,
-                          token_step(tile, problem.scaling, problem.sums_groups),
-                          slab_rows,
-                          features,
-                          ceil_div(problem.n, features),
-                          kBandFeatures / features};
+  Schedule schedule{token_limit,
+                    token_step(tile, problem.scaling, problem.sums_groups),
+                    slab_rows,
+                    features,
+                    ceil_div(problem.n, features),
+                    kBandFeatures / features};
   const int64_t groups_with_rows = std::min(problem.groups, problem.m);
   const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / token_limit;
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
+  const bool is_tall = token_limit >= kMinHalvedRows && problem.m >= groups_with_rows * kMinHalvedRows;
+  schedule.wave = is_tall ? clusters : 0;
   return Plan{id, schedule, shared, clusters * tile.cluster, whole_gpu};
 }
 

@@ -64,32 +64,51 @@ struct Schedule {
   int features;   // weight rows of a cluster
   int feature_tiles;
   int band_tiles;
+  int wave = 0;  // clusters in the grid; or 0 if tiles are too narrow to gain by being halved
 
   G8_HOST_DEVICE int token_tiles(int rows) const { return ceil_div(rows, token_limit); }
-  G8_HOST_DEVICE int work_count(const GroupTable& table) const { return table.total_units() * feature_tiles; }
+  G8_HOST_DEVICE int work_count(const GroupTable& table) const { return tiles(table) + halved_tiles(table); }
 
+  // The second half of a very narrow tile has no rows.
   G8_HOST_DEVICE Tile locate(const GroupTable& table, int work) const {
-    const int group = table.group_of_unit(quotient(work, feature_tiles));
-    const int tiles = table.units(group), rows = table.rows(group);
-    const int in_group = work - table.units_before(group) * feature_tiles;
-    const int first_row = slab_rows ? group * slab_rows : table.rows_before(group);
-    if (tiles == 1) return {group, first_row, rows, in_group * features, true};
-
-    const int band_start = quotient(in_group, tiles * band_tiles) * band_tiles;
-    const int band_width = smaller(band_tiles, feature_tiles - band_start);
-    const int in_band = in_group - band_start * tiles;
-    const int token_tile = quotient(in_band, band_width);
-    const int feature_tile = band_start + in_band - token_tile * band_width;
-
-    // Near-equal cuts: a sliver would cost a whole pass over the weights for a few rows.
-    const int steps = quotient(rows + token_step - 1, token_step);
-    const int each = quotient(steps, tiles), longer = steps - each * tiles;
-    const int begin = (token_tile * each + smaller(token_tile, longer)) * token_step;
-    const int width = (each + (token_tile < longer)) * token_step;
-    return {group, first_row + begin, smaller(width, rows - begin), feature_tile * features, false};
+    const int first_halved = tiles(table) - halved_tiles(table), half = work - first_halved;
+    const Tile tile = locate_whole(table, half < 0 ? work : first_halved + half / 2);
+    return half < 0 ? tile : cut(tile, 2, half % 2);
   }
 
  private:
+  G8_HOST_DEVICE int tiles(const GroupTable& table) const { return table.total_units() * feature_tiles; }
+
+  // Those of a last wave that would leave half the grid idle.
+  G8_HOST_DEVICE int halved_tiles(const GroupTable& table) const {
+    const int last_wave = wave ? tiles(table) - quotient(tiles(table), wave) * wave : 0;
+    return 2 * last_wave <= wave ? last_wave : 0;
+  }
+
+  G8_HOST_DEVICE Tile locate_whole(const GroupTable& table, int work) const {
+    const int group = table.group_of_unit(quotient(work, feature_tiles));
+    const int parts = table.units(group), rows = table.rows(group);
+    const int in_group = work - table.units_before(group) * feature_tiles;
+    const int first_row = slab_rows ? group * slab_rows : table.rows_before(group);
+    if (parts == 1) return {group, first_row, rows, in_group * features, true};
+
+    const int band_start = quotient(in_group, parts * band_tiles) * band_tiles;
+    const int band_width = smaller(band_tiles, feature_tiles - band_start);
+    const int in_band = in_group - band_start * parts;
+    const int token_tile = quotient(in_band, band_width);
+    const int feature_tile = band_start + in_band - token_tile * band_width;
+    return cut({group, first_row, rows, feature_tile * features, true}, parts, token_tile);
+  }
+
+  // Near-equal cuts: a sliver would cost a whole pass over the weights for a few rows.
+  G8_HOST_DEVICE Tile cut(const Tile& whole, int parts, int part) const {
+    const int steps = quotient(whole.rows + token_step - 1, token_step);
+    const int each = quotient(steps, parts), longer = steps - each * parts;
+    const int begin = smaller((part * each + smaller(part, longer)) * token_step, whole.rows);
+    const int width = (each + (part < longer)) * token_step;
+    return {whole.group, whole.row + begin, smaller(width, whole.rows - begin), whole.feature, false};
+  }
+
   // Unsigned division is markedly shorter on the GPU.
   G8_HOST_DEVICE static int quotient(unsigned value, unsigned divisor) { return value / divisor; }
 };

@@ -9,6 +9,7 @@ namespace g8 {
 inline constexpr int kMmaRows = 64;      // weight rows in one warpgroup's MMA
 inline constexpr int kSliceBytes = 128;  // one swizzled row of an operand
 inline constexpr int kMaxStages = 8;
+inline constexpr int kMinHalvedRows = 128;  // of a mean group; a narrower tile's loads are mostly weights
 
 struct TileConfig {
   const char* name;
@@ -17,7 +18,7 @@ struct TileConfig {
   int depth;          // elements of K in one pipeline stage
   int cluster;        // blocks along the features that share one multicast token tile
   int blocks_per_sm;  // resident blocks, which divide the shared memory
-  int staged_tokens;  // output rows buffered for TMA stores; 0 stores from registers
+  int staged_tokens;  // output rows buffered for TMA stores, beside a borrowed stage; 0 stores from registers
   Architecture architecture = Architecture::kSm90;
   bool is_mx = false;  // these two say which problems a Blackwell tile is compiled for
   bool sums_to_float = false;
@@ -117,7 +118,7 @@ constexpr int tile_slots(const TileConfig& tile) { return tile.warpgroups() > 1 
 
 // Room for the barriers and the tile slots.
 constexpr int control_bytes(const TileConfig& tile) {
-  return 384 + tile_slots(tile) * (32 + 4 * (tile.tokens + 2 * tile.features));
+  return 448 + tile_slots(tile) * (32 + 4 * (tile.tokens + 2 * tile.features));
 }
 
 // Byte offsets into a block's shared memory. The operand stages come first.

@@ -14,13 +14,35 @@ __device__ __forceinline__ int64_t group_value(const GroupsView& groups, int gro
                          : __ldcg(static_cast<const int32_t*>(groups.values) + index);
 }
 
-// A group's rows, or more than any tensor has if its entry is out of range.
-__device__ __forceinline__ unsigned group_rows(const GroupsView& groups, int group) {
-  if (groups.grouping == Grouping::kUniform) return groups.slab_rows();
-  uint64_t rows = group_value(groups, group);
-  if (groups.grouping == Grouping::kOffsets && group > 0) rows -= group_value(groups, group - 1);
-  const unsigned available = groups.grouping == Grouping::kMasked ? groups.slab_rows() : groups.rows;
-  return rows > available ? INT32_MAX : rows;
+inline constexpr int kGroupsAtOnce = 2;
+
+// Calls visit(group, rows) for this thread's run of the groups. A group whose entry is out of range has more
+// rows than any tensor. Loads are batched, since their latency is most of a small call's start-up.
+template <class Visit>
+__device__ __forceinline__ void for_each_own_group(const GroupsView& groups, int begin, int end,
+                                                   Visit visit) {
+  const bool is_uniform = groups.grouping == Grouping::kUniform;
+  const unsigned available = has_slabs(groups.grouping) ? groups.slab_rows() : groups.rows;
+#pragma unroll 1
+  for (int first = begin; first < end; first += kGroupsAtOnce) {
+    int64_t values[1 + kGroupsAtOnce] = {};  // from the group before `first`
+    const auto load = [&](const auto* source) {
+#pragma unroll
+      for (int i = 0; i <= kGroupsAtOnce; ++i)
+        values[i] = __ldcg(source + min(max(first - 1 + i, 0), end - 1) * groups.stride);
+    };
+    if (groups.is_int64) {
+      load(static_cast<const int64_t*>(groups.values));
+    } else if (!is_uniform) {
+      load(static_cast<const int32_t*>(groups.values));
+    }
+#pragma unroll
+    for (int i = 0; i < kGroupsAtOnce; ++i) {
+      const bool is_offset = groups.grouping == Grouping::kOffsets && first + i > 0;
+      const uint64_t rows = is_uniform ? available : uint64_t(values[i + 1]) - (is_offset ? values[i] : 0);
+      if (first + i < end) visit(first + i, rows > available ? INT32_MAX : static_cast<unsigned>(rows));
+    }
+  }
 }
 
 __device__ __forceinline__ unsigned saturating_add(unsigned a, unsigned b) {
@@ -29,8 +51,23 @@ __device__ __forceinline__ unsigned saturating_add(unsigned a, unsigned b) {
 
 inline constexpr int kMaxScanWarps = 12;
 
-// The whole block fills `storage` (table_bytes of shared memory) with the table of the groups' rows and
-// of units_of(rows). The groups are valid if and only if the table's total rows fit in groups.rows.
+// A barrier for the block's first `threads` threads.
+__device__ __forceinline__ void sync_threads(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
+__device__ __forceinline__ GroupTable table_in(const int* storage, int groups) {
+  return {storage, storage + groups, groups};
+}
+
+// The first and the end of the groups that this thread looks after.
+__device__ __forceinline__ int2 own_groups(const GroupsView& groups, int threads) {
+  const int share = ceil_div(groups.count, threads), begin = threadIdx.x * share;
+  return {begin, min(begin + share, groups.count)};
+}
+
+// The block's first `threads` threads fill `storage` (table_bytes of shared memory) with the table of the
+// groups' rows and of units_of(rows). The groups are valid if and only if its total rows fit in groups.rows.
 template <class UnitsOf>
 __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int* storage,
                                                   uint2 (&warp_totals)[kMaxScanWarps], int threads,
@@ -38,21 +75,18 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
   int* row_ends = storage;
   int* unit_ends = storage + groups.count;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int share = ceil_div(groups.count, threads);
-  const int begin = threadIdx.x * share, end = min(begin + share, groups.count);
+  const auto [begin, end] = own_groups(groups, threads);
   const auto add = [](uint2 a, uint2 b) { return uint2{saturating_add(a.x, b.x), a.y + b.y}; };
   const auto from_below = [](uint2 value, int distance) {
     return uint2{__shfl_up_sync(kAllLanes, value.x, distance), __shfl_up_sync(kAllLanes, value.y, distance)};
   };
 
   uint2 sum{0, 0};
-#pragma unroll 1
-  for (int group = begin; group < end; ++group) {
-    const unsigned rows = group_rows(groups, group);
+  for_each_own_group(groups, begin, end, [&](int group, unsigned rows) {
     sum = add(sum, {rows, static_cast<unsigned>(units_of(min(rows, groups.rows)))});
     row_ends[group] = sum.x;
     unit_ends[group] = sum.y;
-  }
+  });
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const uint2 below = from_below(sum, distance);
@@ -61,7 +95,7 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
   if (lane == kWarp - 1) warp_totals[warp] = sum;
   uint2 before = from_below(sum, 1);
   if (lane == 0) before = {0, 0};
-  __syncthreads();
+  sync_threads(threads);
 
   if (begin < end) {
     for (int earlier = 0; earlier < warp; ++earlier) before = add(before, warp_totals[earlier]);
@@ -71,8 +105,23 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
     row_ends[group] = saturating_add(row_ends[group], before.x);
     unit_ends[group] += before.y;
   }
-  __syncthreads();
-  return {row_ends, unit_ends, groups.count};
+  sync_threads(threads);
+  return table_in(storage, groups.count);
+}
+
+// Whether a new scan would give `table`. The block's first `threads` threads call this together.
+__device__ __forceinline__ bool still_describes(const GroupTable& table, const GroupsView& groups,
+                                                int threads) {
+  const auto [begin, end] = own_groups(groups, threads);
+  int same = true;
+  for_each_own_group(groups, begin, end, [&](int group, unsigned rows) {
+    same &= table.row_ends[group] == saturating_add(table.rows_before(group), rows);
+  });
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; bar.red.and.pred p, 2, %1, p; selp.s32 %0, 1, 0, p; }"
+               : "+r"(same)
+               : "r"(threads)
+               : "memory");
+  return same;
 }
 
 // Tells the rows that belong to a group from those that may hold anything. A whole warp constructs it.

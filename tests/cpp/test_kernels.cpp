@@ -1,5 +1,6 @@
 // The kernels against float64, with no torch.
 #include "expect.h"
+#include "late_copy.h"
 #include "operands.h"
 #include "runtime/gemm.h"
 #include "runtime/quantize.h"
@@ -9,10 +10,16 @@ using namespace g8::test;
 
 namespace {
 
-void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool valid) {
+Buffer<int> on_gpu(const std::vector<int>& values) {
+  return Buffer<int>(values.size(), [next = values.begin()]() mutable { return *next++; });
+}
+
+// If there are `stale` offsets, they are what the kernel sees when it starts.
+void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool valid,
+               const std::vector<int>& stale = {}) {
   const int groups = ends.size(), m = 450;
   const Operand x(1, m, k, scaling, false), w(groups, n, k, scaling, true);
-  const Buffer<int> offs(groups, [end = ends.begin()]() mutable { return *end++; });
+  const Buffer<int> true_offs = on_gpu(ends);
   std::vector<double> expected(m * n);
   for (int row = 0, group = 0; valid && row < ends.back(); ++row) {
     while (row >= ends[group]) ++group;
@@ -26,7 +33,9 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
     test::describe(kTiles[id].name, "scaling", static_cast<int>(scaling), "n", n, "k", k, "valid", valid);
     const Problem problem{m, n, k, groups, Grouping::kOffsets, scaling};
     // Few SMs, so that each block goes round its rings several times.
-    const GroupedGemm gemm(problem, device_at(0).gpu, {static_cast<TileId>(id), n % 2 ? 0 : 2});
+    const GroupedGemm gemm(problem, device_at(0).gpu,
+                           {static_cast<TileId>(id), n % 2 || !stale.empty() ? 0 : 2});
+    const Buffer<int> offs = on_gpu(stale.empty() ? ends : stale);
     Buffer<uint16_t> out(m * n);
     const GemmArgs args{problem,
                         {Grouping::kOffsets, groups, m, offs.device},
@@ -40,6 +49,8 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
                         Dtype::kBfloat16,
                         true};
     const Buffer<uint8_t> scratch(gemm.scratch_bytes(args));
+    if (!stale.empty())
+      copy_late(static_cast<int*>(offs.device), static_cast<int*>(true_offs.device), groups);
     gemm.run(args, scratch.device, nullptr);
     out.download();
     for (int row = 0; row < m; ++row) {
@@ -100,6 +111,11 @@ int main(int count, char** arguments) {
       test_gemm(scaling, 67, 80, {0, 300, 450}, true);
       test_gemm(scaling, 64, 128, {32, 16, 64}, false);
       test_gemm(scaling, 64, 128, {-1, 16, 1 << 30}, false);
+      for (const std::vector<int>& stale :
+           {std::vector{450, 450, 450}, {0, 0, 0}, {9, 5, 1}, {20, 300, 441}}) {
+        test_gemm(scaling, 136, 656, {20, 300, 440}, true, stale);
+      }
+      test_gemm(scaling, 64, 128, {32, 16, 64}, false, {16, 32, 64});
     }
   }
   if (part != "gemm") {

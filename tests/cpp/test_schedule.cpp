@@ -31,9 +31,11 @@ void check_cover(const std::vector<int>& sizes, int n, Grouping grouping, Scalin
   std::vector<int> visits(int64_t{m} * across);
   for (int work = 0; work < schedule.work_count(table); ++work) {
     const Tile tile = schedule.locate(table, work);
-    EXPECT(tile.rows >= 1 && tile.rows <= kTiles[id].tokens);
+    const bool may_be_half = work >= schedule.work_count(table) - schedule.wave;
+    EXPECT(tile.rows >= !may_be_half && tile.rows <= kTiles[id].tokens);
     EXPECT(tile.feature >= 0 && tile.feature < n && tile.feature % schedule.features == 0);
-    EXPECT(tile.whole_group == (tile.rows == sizes.at(tile.group)));
+    const bool is_whole = tile.rows == sizes.at(tile.group);
+    EXPECT(tile.whole_group == is_whole || (may_be_half && is_whole));
     for (int row = tile.row; row < tile.row + tile.rows; ++row) {
       EXPECT(owner.at(row) == tile.group);
       ++visits.at(int64_t{row} * across + tile.feature / schedule.features);
@@ -70,6 +72,18 @@ void test_groups_are_cut_evenly() {
   EXPECT(schedule.locate({row_ends, tile_ends, 1}, 1).rows == 116);
 }
 
+void test_a_short_last_wave_is_shared() {
+  const int row_ends[] = {1280}, tile_ends[] = {5};
+  const GroupTable table{row_ends, tile_ends, 1};
+  const Schedule schedule{256, 16, 0, 128, 1, 16, 4};
+  EXPECT(schedule.work_count(table) == 6);
+  EXPECT(schedule.locate(table, 3).rows == 256);
+  for (int half = 0; half < 2; ++half) {
+    const Tile tile = schedule.locate(table, 4 + half);
+    EXPECT(tile.row == 1024 + 128 * half && tile.rows == 128);
+  }
+}
+
 void test_blocked_layout_is_a_permutation() {
   std::vector<int> visits(256 * 12);
   for (int row = 0; row < 256; ++row) {
@@ -85,6 +99,7 @@ int main() {
   test_random_routings();
   test_extremes();
   test_groups_are_cut_evenly();
+  test_a_short_last_wave_is_shared();
   test_blocked_layout_is_a_permutation();
   return test::finish();
 }

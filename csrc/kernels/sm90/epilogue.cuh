@@ -2,17 +2,14 @@
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 #include <type_traits>
 
 #include "kernels/numeric.cuh"
 #include "kernels/output_rows.cuh"
 #include "kernels/sm90/mma.cuh"
-#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/staging.cuh"
 
 namespace g8::sm90 {
-
-inline constexpr int kStagedRowBytes = kMmaRows * 2;
 
 template <class Out>
 __device__ __forceinline__ uint32_t pack(float2 values) {
@@ -23,29 +20,18 @@ __device__ __forceinline__ uint32_t pack(float2 values) {
   }
 }
 
-__device__ __forceinline__ uint8_t* swizzled(uint8_t* staging, int row, int vector) {
-  return staging + row * kStagedRowBytes + (vector ^ row % 8) * kVectorBytes;
-}
-
-// Stores one vector of staged rows, whose corner belongs at (first_row, first_feature).
-__device__ __forceinline__ void store_staged_vector(const GemmArgs& args, uint8_t* staging, int row,
-                                                    int vector, int first_row, int first_feature) {
-  const int feature = first_feature + vector * kVectorBytes / 2;
-  if (feature >= args.problem.n) return;
-  uint16_t* target =
-      static_cast<uint16_t*>(args.out.data) + (first_row + row) * args.out.row_stride + feature;
-  *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(swizzled(staging, row, vector));
-}
-
 // Picks an epilogue's route and output type.
 template <class T, class AnyEpilogue>
 __device__ __forceinline__ void store_tile(const Params& params, const AnyEpilogue& epilogue,
-                                           uint8_t* staging) {
+                                           Pipeline<T>& pipeline, const Tile& tile, int rows, int warpgroup,
+                                           uint32_t staging_phase) {
   const Dtype dtype = params.args.out_dtype;
   if constexpr (T::kStagedTokens > 0) {
-    if (params.staged && dtype == Dtype::kBfloat16)
-      return epilogue.template store_staged<__nv_bfloat16>(staging);
-    if (params.staged) return epilogue.template store_staged<__half>(staging);
+    const auto write = [&](const Staging<T>& staging) {
+      if (dtype == Dtype::kBfloat16) return epilogue.template store_staged<__nv_bfloat16>(staging);
+      epilogue.template store_staged<__half>(staging);
+    };
+    if (params.staged) return fill_staging(params, pipeline, tile, rows, warpgroup, staging_phase, write);
   }
   if (dtype == Dtype::kBfloat16) return epilogue.template store_direct<__nv_bfloat16>();
   if (dtype == Dtype::kFloat16) return epilogue.template store_direct<__half>();
@@ -76,74 +62,54 @@ class Epilogue {
 #pragma unroll
     for (int token = 0; token < T::kTokens; token += 8, target += 8 * out.row_stride) {
       if (token >= tile_.rows) break;
+      const float4 scales = token_scales(token);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float2 values = finish(token, half);
+        const float2 values = finish(token, half, scales);
         if (8 * half < features && token < rows) target[8 * half] = Out(values.x);
         if (8 * half < features && token + 1 < rows) target[out.row_stride + 8 * half] = Out(values.y);
       }
     }
   }
 
-  // Transposes through shared memory. TMA then drains it while the next tile's MMAs run.
+  // Transposes into shared memory.
   template <class Out>
-  __device__ __forceinline__ void store_staged(uint8_t* staging) const {
+  __device__ __forceinline__ void store_staged(const Staging<T>& staging) const {
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
-    staging += fragment_.warpgroup * T::kStagedTokens * kStagedRowBytes;
-    uint8_t* target = swizzled(staging, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2);
+    // A load cannot pass a store to shared memory, so each box's scales are asked for well ahead.
+    constexpr int kAhead = 4;
+    float4 scales[Staging<T>::kBoxes];
 #pragma unroll
-    for (int first = 0; first < T::kTokens; first += T::kStagedTokens) {
-      if (first >= tile_.rows) break;
-      cute::tma_store_wait<0>();
-      sync_warpgroup();
+    for (int box = 0; box < kAhead; ++box) scales[box] = token_scales(box * kStoreBoxRows);
 #pragma unroll
-      for (int token = first; token < smaller(first + T::kStagedTokens, T::kTokens); token += 16) {
-        if (token % 32 == 0 && token >= tile_.rows) break;
-        cute::SM90_U16x8_STSM_T::copy(
-            pack<Out>(finish(token, 0)), pack<Out>(finish(token, 1)), pack<Out>(finish(token + 8, 0)),
-            pack<Out>(finish(token + 8, 1)),
-            *reinterpret_cast<cute::uint128_t*>(target + (token - first) * kStagedRowBytes));
-      }
-      cute::tma_store_fence();
-      sync_warpgroup();
-      flush(staging, tile_.row + first, min(T::kStagedTokens, tile_.rows - first));
+    for (int box = 0; box < Staging<T>::kBoxes; ++box) {
+      const int token = box * kStoreBoxRows;
+      if (box % 2 == 0 && token >= tile_.rows) break;
+      if (box + kAhead < Staging<T>::kBoxes)
+        scales[box + kAhead] = token_scales(token + kAhead * kStoreBoxRows);
+      const auto packed = [&](int first, int half) { return pack<Out>(finish(first, half, scales[box])); };
+      cute::SM90_U16x8_STSM_T::copy(packed(token, 0), packed(token, 1), packed(token + 8, 0),
+                                    packed(token + 8, 1),
+                                    staging.at(box, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2));
     }
   }
 
  private:
+  // Of the thread's four tokens among the 16 that `token` is in.
+  __device__ __forceinline__ float4 token_scales(int token) const {
+    if constexpr (!T::kRowScaled) return {};
+    return *reinterpret_cast<const float4*>(slot_.token_scales + token / 16 * 16 + fragment_.column * 2);
+  }
+
   // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
-  __device__ __forceinline__ float2 finish(int token, int half) const {
+  __device__ __forceinline__ float2 finish(int token, int half, float4 scales) const {
     const float* pair = sums_ + token / 2 + 2 * half;
     if constexpr (T::kRowScaled) {
-      const float2 scales = *reinterpret_cast<const float2*>(slot_.token_scales + token + fragment_.column);
-      return {fmaf(pair[0] * feature_scales_[half], scales.x, bias_[half]),
-              fmaf(pair[1] * feature_scales_[half], scales.y, bias_[half])};
+      return {fmaf(pair[0] * feature_scales_[half], token % 16 ? scales.z : scales.x, bias_[half]),
+              fmaf(pair[1] * feature_scales_[half], token % 16 ? scales.w : scales.y, bias_[half])};
     } else {
       return {pair[0] + bias_[half], pair[1] + bias_[half]};
     }
-  }
-
-  __device__ void sync_warpgroup() const {
-    cutlass::arch::NamedBarrier::sync(kWarpgroup, fragment_.warpgroup);
-  }
-
-  __device__ __forceinline__ void flush(uint8_t* staging, int first_row, int rows) const {
-    const int thread = threadIdx.x % kWarpgroup;
-    const int feature = tile_.feature + fragment_.warpgroup * kMmaRows;
-    const int boxed_rows = rows / kStoreBoxRows * kStoreBoxRows;
-    if (thread % kWarp == 0) {
-      constexpr int kWarps = kWarpgroup / kWarp;
-#pragma unroll 1
-      for (int row = thread / kWarp * kStoreBoxRows; row < boxed_rows; row += kWarps * kStoreBoxRows) {
-        cute::SM90_TMA_STORE_2D::copy(&params_.out_map, staging + row * kStagedRowBytes, feature,
-                                      first_row + row);
-      }
-      cute::tma_store_arrive();
-    }
-    __syncwarp();
-    // A box would spill into the next group, so a group's last few rows go one vector a thread.
-    const int row = boxed_rows + thread / 8;
-    if (row < rows) store_staged_vector(params_.args, staging, row, thread % 8, first_row, feature);
   }
 
   const Params& params_;

@@ -1,7 +1,8 @@
 // The Hopper grouped GEMM: one persistent, warp-specialized launch for all groups.
 //
 // Every block scans the group sizes into shared memory, so an empty group costs nothing, and then takes
-// every gridDim-th tile. Weights sit on the MMA's 64-row side and tokens on the side whose width can vary.
+// every gridDim-th tile. Its warps are consumers, which multiply, and helpers: two load, and in a wide tile
+// two store. Weights sit on the MMA's 64-row side and tokens on the side whose width can vary.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -12,50 +13,20 @@
 #include "kernels/sm90/loaders.cuh"
 #include "kernels/sm90/mainloop.cuh"
 #include "kernels/sm90/token_rows.cuh"
+#include "kernels/sm90/work.cuh"
 
 namespace g8::sm90 {
 
-inline constexpr int kLoaderRegisters = 40;
+inline constexpr int kHelperRegisters = 40;
 inline constexpr int kConsumerRegisters = 232;
-inline constexpr int kPrefetchDepth = 512;  // of K; more only competes with the earlier kernel's last loads
-
-// This block's share of the work, which is none if the groups are not valid.
-template <class T>
-struct BlockWork {
-  const Params& params;
-  GroupTable table;
-  int count;
-
-  __device__ BlockWork(const Params& params, const GroupTable& table)
-      : params(params),
-        table(table),
-        count(uniform(table.total_rows() <= params.args.problem.m ? params.schedule.work_count(table) : 0)) {}
-
-  __device__ int first() const { return blockIdx.x / T::kCluster; }
-  __device__ int rank() const { return blockIdx.x % T::kCluster; }
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
-#pragma unroll 1
-    for (int work = first(); work < count; work += gridDim.x / T::kCluster) visit(work);
-  }
-
-  __device__ __forceinline__ Tile locate(int work) const {
-    Tile tile = params.schedule.locate(table, work);
-    tile.feature += rank() * T::kFeatures;
-    if constexpr (T::kSumsGroups) {
-      tile.first_k = params.args.spans[tile.group].first_column;
-      tile.depth = params.args.spans[tile.group].rows;
-    }
-    return tile;
-  }
-};
 
 template <class T>
 __device__ __forceinline__ void run_operand_loader(const Params& params, Pipeline<T> pipeline,
                                                    const BlockWork<T>& work) {
-  if (!cute::elect_one_sync()) return;
-  work.for_each([&](int index) { load_operands(params, pipeline, work.locate(index), work.rank()); });
+  work.for_each_tile([&](const Tile& tile) {
+    load_operands(params, pipeline, tile, work.rank());
+    if (Staging<T>::borrows_stage(params, tile.rows)) pipeline.lend(threadIdx.x % kWarp == 0);
+  });
 }
 
 template <class T>
@@ -64,69 +35,72 @@ __device__ __forceinline__ void run_scale_loader(const Params& params, Pipeline<
   Control<T>& control = pipeline.control();
   const int lane = threadIdx.x % kWarp;
   RingCursor slot;
-  work.for_each([&](int index) {
-    const Tile tile = work.locate(index);
+  work.for_each_tile([&](const Tile& tile) {
     control.slot_empty[slot.index].wait(slot.phase ^ 1);
     load_slot(params.args, control.slots[slot.index], tile, lane);
     if constexpr (T::kRowScaled)
       cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&control.slot_full[slot.index]));
     control.slot_full[slot.index].arrive();
     slot.advance(T::kSlots);
-    if constexpr (!T::kRowScaled) load_stage_scales(params, pipeline, tile, lane);
+    if constexpr (!T::kRowScaled) {
+      load_stage_scales(params, pipeline, tile, lane);
+      if (Staging<T>::borrows_stage(params, tile.rows)) pipeline.lend(true);
+    }
   });
   wait_for_copies();
 }
 
 template <class T>
+__device__ __forceinline__ void run_storer(const Params& params, const Pipeline<T>& pipeline,
+                                           const BlockWork<T>& work, int warpgroup) {
+  if (!params.staged) return;
+  await_earlier_kernels();
+  work.await_confirmation();
+  uint32_t phase = 0;
+  work.for_each([&] {
+    drain_staging(params, pipeline, warpgroup, phase);
+    phase ^= 1;
+  });
+}
+
+template <class T>
 __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<T> pipeline,
                                              const BlockWork<T>& work) {
-  fill_unused_rows<T>(params.args, work.table, params.schedule.slab_rows);
   Control<T>& control = pipeline.control();
-  const Fragment fragment = Fragment::of_this_thread();
   RingCursor slot;
-  work.for_each([&](int) {
+  const auto take_slot = [&]() -> const TileSlot<T>& {
     control.slot_full[slot.index].wait(slot.phase);
-    const TileSlot<T>& current = control.slots[slot.index];
+    return control.slots[slot.index];
+  };
+  const auto return_slot = [&] {
+    control.slot_empty[slot.index].arrive();
+    slot.advance(T::kSlots);
+  };
+  work.confirm([&] {
+    const bool borrows = Staging<T>::borrows_stage(params, uniform(take_slot().tile.rows));
+    pipeline.discard(ceil_div(params.args.problem.k, T::kDepth) + borrows);
+    return_slot();
+  });
+  fill_unused_rows<T>(params.args, work.table(), params.schedule.slab_rows);
+
+  const Fragment fragment = Fragment::of_this_thread();
+  uint32_t staging_phase = 0;
+  work.for_each([&] {
+    const TileSlot<T>& current = take_slot();
     float sums[T::kTokens / 2];
     const int rows = uniform(current.tile.rows);
     const int depth = T::kSumsGroups ? uniform(current.tile.depth) : params.args.problem.k;
     if constexpr (T::kTokensOnRows) {
       multiply_token_rows(pipeline, fragment, sums, rows, ceil_div(depth, T::kDepth));
-      store_tile<T>(params, TokenRowsEpilogue<T>(params, current, fragment, sums), pipeline.staging());
     } else {
       multiply_tile(pipeline, fragment, sums, rows, depth);
-      store_tile<T>(params, Epilogue<T>(params, current, fragment, sums), pipeline.staging());
     }
-    control.slot_empty[slot.index].arrive();
-    slot.advance(T::kSlots);
+    using Finish = std::conditional_t<T::kTokensOnRows, TokenRowsEpilogue<T>, Epilogue<T>>;
+    store_tile(params, Finish(params, current, fragment, sums), pipeline, current.tile, rows,
+               fragment.warpgroup, staging_phase);
+    staging_phase ^= 1;
+    return_slot();
   });
-  // Shared memory must outlive the TMA stores that read it.
-  if constexpr (T::kStagedTokens > 0) cute::tma_store_wait<0>();
-}
-
-template <class T>
-__device__ __forceinline__ GroupTable scan_token_tiles(const Params& params, const Pipeline<T>& pipeline) {
-  return scan_groups(params.args.groups, pipeline.table_storage(), pipeline.control().scan_totals,
-                     T::kThreads, [&](int rows) { return params.schedule.token_tiles(rows); });
-}
-
-// Keeps DRAM busy while the earlier kernels finish. They may still be writing the offsets, or even the
-// weights, so this only guesses at the block's first tile and only asks L2 for it: a wrong guess costs time,
-// never a bit.
-template <class T>
-__device__ __forceinline__ void prefetch_first_weights(const Params& params, const Pipeline<T>& pipeline,
-                                                       int loader) {
-  const GroupTable guess = scan_token_tiles(params, pipeline);
-  if (loader == 0) {
-    const BlockWork<T> work(params, guess);
-    if (work.first() < work.count && cute::elect_one_sync()) {
-      const Tile tile = work.locate(work.first());
-      for (int k = 0; k < min(kPrefetchDepth, params.args.problem.k); k += T::kSliceDepth) {
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.w_map, k, tile.feature, tile.group);
-      }
-    }
-  }
-  __syncthreads();  // the real scan reuses the table
 }
 
 template <class T>
@@ -143,27 +117,29 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
     grouped_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Pipeline<T> pipeline(shared, params.shared);
-  const int loader = uniform(threadIdx.x / kWarp) - T::kConsumerThreads / kWarp;
+  const int helper = uniform(threadIdx.x / kWarp) - T::kConsumerThreads / kWarp;
 
-  if (loader == 0 && cute::elect_one_sync()) pipeline.init_barriers();
-  if (loader == 1 && cute::elect_one_sync()) {
+  if (helper == 0 && cute::elect_one_sync()) pipeline.init_barriers();
+  if (helper == 1 && cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(&params.w_map);
     cute::prefetch_tma_descriptor(&params.x_map);
     if (params.staged) cute::prefetch_tma_descriptor(&params.out_map);
   }
-  // A block's barriers must exist before its partner signals them. The scan syncs the block itself.
+  const BlockWork<T> work(params, pipeline);
+  // A block's barriers must exist before anyone signals them.
   sync_cluster<T>();
-  if (!T::kSumsGroups && params.overlap) prefetch_first_weights(params, pipeline, loader);
-  await_earlier_kernels();
-  const GroupTable table = scan_token_tiles(params, pipeline);
+  work.guess();
 
-  if (loader >= 0) {
-    if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    if (loader == 0) run_operand_loader(params, pipeline, BlockWork<T>(params, table));
-    if (loader == 1) run_scale_loader(params, pipeline, BlockWork<T>(params, table));
+  if (helper >= 0) {
+    if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
+    if (helper == 0) run_operand_loader(params, pipeline, work);
+    if (helper == 1) run_scale_loader(params, pipeline, work);
+    if constexpr (T::kStagedTokens > 0) {
+      if (helper >= 2) run_storer(params, pipeline, work, helper - 2);
+    }
   } else {
     if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    run_consumer(params, pipeline, BlockWork<T>(params, table));
+    run_consumer(params, pipeline, work);
   }
 
   // Nor may a block leave while its partner can still signal it.

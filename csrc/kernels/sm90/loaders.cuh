@@ -21,7 +21,7 @@ __device__ __forceinline__ int first_x_row(const Params& params, const Tile& til
   return tile.row - (T::kSumsGroups ? tile.group * params.schedule.slab_rows : 0);
 }
 
-// Called by one thread. A box may take in a neighbouring group's rows, whose results are never stored;
+// Called by a whole warp. A box may take in a neighbouring group's rows, whose results are never stored;
 // beyond a tensor's edge TMA fills in zeros.
 template <class T>
 __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>& pipeline, const Tile& tile,
@@ -36,27 +36,33 @@ __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>&
 #pragma unroll 1
   for (int k = range.x; k < range.y; k += T::kDepth) {
     pipeline.wait_empty();
-    pipeline.full().arrive_and_expect_tx(T::kSlices * (T::kWeightSliceBytes + boxes * kBoxBytes));
-    auto* barrier = reinterpret_cast<uint64_t*>(&pipeline.full());
-#pragma unroll
-    for (int slice = 0; slice < T::kSlices; ++slice) {
-      cute::SM90_TMA_LOAD_3D::copy(&params.w_map, barrier, weight_hint, pipeline.weights(slice),
-                                   k + slice * T::kSliceDepth, tile.feature, T::kSumsGroups ? 0 : tile.group);
-    }
-#pragma unroll 1
-    for (int box = rank; box < boxes; box += T::kCluster) {
+    if (cute::elect_one_sync()) {
+      pipeline.full().arrive_and_expect_tx(T::kSlices * (T::kWeightSliceBytes + boxes * kBoxBytes));
+      auto* barrier = reinterpret_cast<uint64_t*>(&pipeline.full());
 #pragma unroll
       for (int slice = 0; slice < T::kSlices; ++slice) {
-        uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
-        const int column = k + slice * T::kSliceDepth, row = first_row + box * T::kTokenBox;
-        if constexpr (T::kCluster > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.x_map, barrier, (1 << T::kCluster) - 1, kTokenHint,
-                                                 target, column, row);
-        } else {
-          cute::SM90_TMA_LOAD_2D::copy(&params.x_map, barrier, kTokenHint, target, column, row);
+        cute::SM90_TMA_LOAD_3D::copy(&params.w_map, barrier, weight_hint, pipeline.weights(slice),
+                                     k + slice * T::kSliceDepth, tile.feature,
+                                     T::kSumsGroups ? 0 : tile.group);
+      }
+#pragma unroll
+      for (int first_box = 0; first_box < T::kTokens / T::kTokenBox; first_box += T::kCluster) {
+        const int box = first_box + rank;
+        if (box >= boxes) break;
+#pragma unroll
+        for (int slice = 0; slice < T::kSlices; ++slice) {
+          uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
+          const int column = k + slice * T::kSliceDepth, row = first_row + box * T::kTokenBox;
+          if constexpr (T::kCluster > 1) {
+            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.x_map, barrier, (1 << T::kCluster) - 1, kTokenHint,
+                                                   target, column, row);
+          } else {
+            cute::SM90_TMA_LOAD_2D::copy(&params.x_map, barrier, kTokenHint, target, column, row);
+          }
         }
       }
     }
+    __syncwarp();
     pipeline.advance();
   }
 }
@@ -79,19 +85,20 @@ __device__ __forceinline__ void load_slot(const GemmArgs& args, TileSlot<T>& slo
     return tile.group * factors.group_stride + row * factors.row_stride;
   };
   if constexpr (T::kRowScaled) {
-    const auto copy = [&](float* target, const InputFactors& scales, int first, int count) {
+    const auto copy = [&](auto target, const InputFactors& scales, int first, int count) {
       const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
 #pragma unroll 1
       for (int i = lane; i < count; i += kWarp, source += kWarp * scales.row_stride) {
         if (T::kSumsGroups && tile.depth <= 0) {
-          target[i] = 0.0f;  // an empty group's were never written
+          *target(i) = 0.0f;  // an empty group's were never written
         } else {
-          copy_word_async(cute::cast_smem_ptr_to_uint(target + i), source, sizeof(float));
+          copy_word_async(cute::cast_smem_ptr_to_uint(target(i)), source, sizeof(float));
         }
       }
     };
-    copy(slot.token_scales, args.x_scale, tile.row, tile.rows);
-    copy(slot.feature_scales, args.w_scale, tile.feature, features);
+    copy([&](int i) { return slot.token_scales + token_scale_position<T>(i); }, args.x_scale, tile.row,
+         tile.rows);
+    copy([&](int i) { return slot.feature_scales + i; }, args.w_scale, tile.feature, features);
   }
 #pragma unroll 1
   for (int i = lane; i < T::kFeatures; i += kWarp) {

@@ -20,13 +20,13 @@ class Mainloop {
     constexpr bool kHasStub = T::kSumsGroups && T::kRowScaled;
     const int steps = ceil_div(depth, kMmaBytes);
     const int stages = uniform(kHasStub ? steps / kMmasPerSlice : ceil_div(depth, T::kDepth));
-    clear<0, kWidth>();
+    if constexpr (T::kScaling != Scaling::kRowFast) clear<0, kWidth>();
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       stage_ = Operand(pipeline_.weights(0));
       if (!next_landed_) pipeline_.wait_full();
       if constexpr (T::kScaling == Scaling::kRowFast) {
-        accumulate_in_tensor_cores();
+        accumulate_in_tensor_cores(stage);
       } else if constexpr (T::kExpanded) {
         accumulate_as_bf16(stage);
       } else {
@@ -92,11 +92,11 @@ class Mainloop {
     return pipeline_.feature_scales(slice)[fragment_.row % T::kFeatures + 8 * half];
   }
 
-  __device__ __forceinline__ void accumulate_in_tensor_cores() {
+  __device__ __forceinline__ void accumulate_in_tensor_cores(int stage) {
     run_mmas<kWidth / 2>(sums_, [&] {
 #pragma unroll
       for (int i = 0; i < T::kSlices * kMmasPerSlice; ++i) {
-        mma<0, kWidth>(sums_, i / kMmasPerSlice, i % kMmasPerSlice, true);
+        mma<0, kWidth>(sums_, i / kMmasPerSlice, i % kMmasPerSlice, i > 0 || stage > 0);
       }
     });
     pipeline_.release();

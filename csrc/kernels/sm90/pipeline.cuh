@@ -33,14 +33,28 @@ struct alignas(16) TileSlot {
   Tile tile;
 };
 
+// What a storing warp needs to know about the tile in its staging.
+struct alignas(16) StagedTile {
+  int row;
+  int rows;
+  int feature;
+  int stage;  // that it may have borrowed
+};
+
 template <class T>
 struct Control {
   TileSlot<T> slots[T::kSlots];
+  StagedTile staged[T::kWarpgroups];
   TransactionBarrier stage_full[kMaxStages];
   Barrier stage_empty[kMaxStages];
   Barrier slot_full[T::kSlots];
   Barrier slot_empty[T::kSlots];
+  Barrier staging_full[T::kWarpgroups];
+  Barrier staging_empty[T::kWarpgroups];
+  Barrier guess_taken;  // the loaders have read all that they need of the guessed table
+  Barrier table_confirmed;
   uint2 scan_totals[kMaxScanWarps];
+  bool guess_was_right;
 };
 
 // Each role walks the stages with its own copy.
@@ -66,6 +80,12 @@ class Pipeline {
       control().slot_full[slot].init(kWarp);
       control().slot_empty[slot].init(T::kConsumerThreads);
     }
+    for (int warpgroup = 0; T::kStagedTokens > 0 && warpgroup < T::kWarpgroups; ++warpgroup) {
+      control().staging_full[warpgroup].init(kWarpgroup);
+      control().staging_empty[warpgroup].init(kWarp);
+    }
+    control().guess_taken.init(2 * kWarp);
+    control().table_confirmed.init(T::kConsumerThreads);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -86,6 +106,18 @@ class Pipeline {
   __device__ bool is_full() const { return full().test_wait(stage_.phase); }
   __device__ void advance() { stage_.advance(layout_.stages); }
 
+  // Passes the current stage to the consumers with nothing loaded into it. Each loader does so.
+  __device__ void lend(bool arrives) {
+    wait_empty();
+    __syncwarp();
+    if (arrives) full().arrive();
+    advance();
+  }
+
+  // For a storing warp, which never waits for a stage.
+  __device__ int stage() const { return stage_.index; }
+  __device__ void move_to(int stage) { stage_.index = stage; }
+
   // Called by each consumer warp once its MMAs and its own reads of the stage are complete.
   __device__ void release() const {
     static_assert(T::kCluster <= 2, "a block signals one partner");
@@ -93,6 +125,17 @@ class Pipeline {
     const int lane = threadIdx.x % kWarp;
     if (lane < kReleasingLanes) empty.arrive();
     if constexpr (T::kCluster > 1) empty.arrive(blockIdx.x % 2 ^ 1, lane == 0);
+  }
+
+  // Called by each consumer warp, for stages that it has no use for.
+  __device__ void discard(int stages) {
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) {
+      wait_full();
+      __syncwarp();
+      release();
+      advance();
+    }
   }
 
  private:

@@ -98,62 +98,48 @@ class TokenRowsEpilogue {
                     fragment_.column;
 #pragma unroll
       for (int feature = 0; feature < T::kFeatures; feature += 8) {
-        const float2 values = finish(run, feature, half);
+        const float2 values = finish(run, feature, half, bias(feature));
         if (feature < features) target[feature] = Out(values.x);
         if (feature + 1 < features) target[feature + 1] = Out(values.y);
       }
     }
   }
 
-  // A warp's 16 tokens are exactly a store box high, so each warp stages and stores on its own.
+  // A warp's 16 tokens are exactly a box high.
   template <class Out>
-  __device__ __forceinline__ void store_staged(uint8_t* staging) const {
-    constexpr int kBoxBytes = kStoreBoxRows * kStagedRowBytes;
-    constexpr int kBoxes = T::kStagedTokens / kMmaRows, kBoxesPerRun = T::kFeatures / kMmaRows;
-    const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x / kWarp),
-              tile_rows = uniform(tile_.rows);
+  __device__ __forceinline__ void store_staged(const Staging<T>& staging) const {
+    const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x % kWarpgroup / kWarp);
+    const int rows = uniform(tile_.rows);
+    // A load cannot pass a store to shared memory, so all are done first.
+    float2 biases[T::kFeatures / 8];
 #pragma unroll
-    for (int i = 0; i < Runs::kCount * kBoxesPerRun; ++i) {
-      const int run = i / kBoxesPerRun, first_feature = i % kBoxesPerRun * kMmaRows;
-      const int first_token = run * Runs::kStride + warp * kStoreBoxRows, rows = tile_rows - first_token;
-      if (rows <= 0) break;
-      if (i % kBoxes == 0) {
-        cute::tma_store_wait<0>();
-        __syncwarp();
-      }
-      uint8_t* box = staging + (warp * kBoxes + i % kBoxes) * kBoxBytes;
+    for (int feature = 0; feature < T::kFeatures; feature += 8) biases[feature / 8] = bias(feature);
 #pragma unroll
-      for (int vector = 0; vector < 8; vector += 2) {
-        const int feature = first_feature + 8 * vector;
+    for (int run = 0; run < Runs::kCount; ++run) {
+      const int first_box = run * 8 + warp * 2;
+      if (Staging<T>::first_token(fragment_.warpgroup, first_box) >= rows) break;
+      const auto packed = [&](int first, int half) {
+        return pack<Out>(finish(run, first, half, biases[first / 8]));
+      };
+#pragma unroll
+      for (int feature = 0; feature < T::kFeatures; feature += 16) {
         cute::SM90_U32x4_STSM_N::copy(
-            pack<Out>(finish(run, feature, 0)), pack<Out>(finish(run, feature, 1)),
-            pack<Out>(finish(run, feature + 8, 0)), pack<Out>(finish(run, feature + 8, 1)),
-            *reinterpret_cast<cute::uint128_t*>(swizzled(box, lane % 16, vector + lane / 16)));
+            packed(feature, 0), packed(feature, 1), packed(feature + 8, 0), packed(feature + 8, 1),
+            staging.at(first_box + feature / kMmaRows, lane % 16, feature % kMmaRows / 8 + lane / 16));
       }
-      cute::tma_store_fence();
-      __syncwarp();
-      if (rows < kStoreBoxRows) {
-#pragma unroll 1
-        for (int row = lane / 8; row < rows; row += kWarp / 8) {
-          store_staged_vector(params_.args, box, row, lane % 8, tile_.row + first_token,
-                              tile_.feature + first_feature);
-        }
-      } else if (lane == 0) {
-        cute::SM90_TMA_STORE_2D::copy(&params_.out_map, box, tile_.feature + first_feature,
-                                      tile_.row + first_token);
-        cute::tma_store_arrive();
-      }
-      __syncwarp();
     }
   }
 
  private:
+  __device__ __forceinline__ float2 bias(int feature) const {
+    return *reinterpret_cast<const float2*>(slot_.bias + feature + fragment_.column);
+  }
+
   // Final values of two adjacent features, from the 8 that start at `feature`, for one of the thread's
   // tokens.
-  __device__ __forceinline__ float2 finish(int run, int feature, int half) const {
+  __device__ __forceinline__ float2 finish(int run, int feature, int half, float2 biases) const {
     const float* pair = sums_ + run * Runs::kSize + feature / 2 + 2 * half;
-    const float2 bias = *reinterpret_cast<const float2*>(slot_.bias + feature + fragment_.column);
-    return {pair[0] + bias.x, pair[1] + bias.y};
+    return {pair[0] + biases.x, pair[1] + biases.y};
   }
 
   const Params& params_;

@@ -51,17 +51,18 @@ struct Traits {
   static constexpr int kTokenScaleWords = kStage.token_scale_words;
   static constexpr int kSliceScaleWords = kStage.token_scale_words + kStage.feature_scale_words;
 
-  static constexpr int kConsumerThreads = kTile.warpgroups() * kWarpgroup;
+  static constexpr int kWarpgroups = kTile.warpgroups();
+  static constexpr int kConsumerThreads = kWarpgroups * kWarpgroup;
   // Two consumer warpgroups need the loaders' registers, which change hands a warpgroup at a time.
-  static constexpr bool kMovesRegisters = kTile.warpgroups() > 1;
+  static constexpr bool kMovesRegisters = kWarpgroups > 1;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
 
   static_assert(kFeatures <= kBlockwiseBlock && kBlockwiseBlock % kFeatures == 0,
                 "a tile must lie within one block of blockwise weight scales");
   static_assert(kSlices * kTokenSliceBytes >= (kMmaRows - kFeatures) * kSliceBytes,
                 "the MMA rows that a thin tile does not fill must still lie inside its stage");
-  static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kFeatures % kMmaRows == 0),
-                "staging holds whole store boxes");
+  static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),
+                "staging holds whole store boxes, and needs the storing warps of a wide tile");
 };
 
 }  // namespace g8::sm90
