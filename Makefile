@@ -5,7 +5,7 @@ export PATH := $(VENV)/bin:$(PATH)
 export G8_BUILD_DIR := $(CURDIR)/build/cmake
 CXX_SOURCES = $(shell find csrc tests/cpp bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test bench lint format wheel install clean
+.PHONY: demo test sanitize bench lint format wheel install clean
 
 # The other architectures would take three times as long to compile.
 demo: export G8_ARCHITECTURES ?= 90
@@ -17,6 +17,13 @@ test: install
 	cmake --build $(G8_BUILD_DIR)
 	ctest --test-dir $(G8_BUILD_DIR) --output-on-failure
 	OMP_NUM_THREADS=1 pytest -q -n 2
+
+# Needs a Hopper GPU. Without torch's cache, each tensor is an allocation whose ends the sanitizer knows.
+sanitize: install
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=2g8 --error-exitcode 1 \
+	    pytest -q -m sanitized || exit 1; \
+	done
 
 bench: install
 	python -m bench

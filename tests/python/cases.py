@@ -50,6 +50,12 @@ def random_operands(sizes, recipe, device, n=N, k=K, rows=None, sample=torch.ran
     return x, g8.quantize_weight(sample(len(sizes), n, k, device=device), recipe)
 
 
+def varied(*shape, device, dtype=torch.float32):
+    """Magnitudes that differ by row and by column, so that a misplaced scale shows."""
+    levels = 2.0 ** torch.randint(-3, 4, (*shape[:-1], 1)) * 2.0 ** torch.randint(-3, 4, shape[-1:])
+    return (torch.randn(shape) * levels).to(device, dtype)
+
+
 def linear32(*args, **kwargs):
     return g8.grouped_linear(*args, out_dtype=torch.float32, **kwargs)
 

@@ -4,6 +4,17 @@ import torch
 import grouped_fp8 as g8
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=300, help="calls that test_property.py draws, on each device")
+
+
+def pytest_generate_tests(metafunc):
+    if "seeds" in metafunc.fixturenames:
+        seeds = range(metafunc.config.getoption("draws"))
+        batches = [seeds[first : first + 50] for first in seeds[::50]]
+        metafunc.parametrize("seeds", batches, ids=lambda batch: f"from{batch[0]}")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         reason = "needs a GPU"

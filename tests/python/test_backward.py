@@ -6,7 +6,7 @@ import math
 import pytest
 import reference
 import torch
-from cases import RAGGED, K, N, assert_exact, dirty, offsets, ones, relative_error
+from cases import RAGGED, K, N, assert_exact, dirty, offsets, ones, relative_error, varied
 from reference import rounded, values
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -44,12 +44,6 @@ def expected_dw(x, dy, sizes, recipe):
 
     parts = zip(dy[: sum(sizes)].split(sizes), x[: sum(sizes)].split(sizes), strict=True)
     return torch.stack([along_tokens(left) @ along_tokens(right).T for left, right in parts])
-
-
-def varied(*shape, device, dtype=torch.float32):
-    """Magnitudes that differ by row and by column, so that a misplaced scale shows."""
-    levels = 2.0 ** torch.randint(-3, 4, (*shape[:-1], 1)) * 2.0 ** torch.randint(-3, 4, shape[-1:])
-    return (torch.randn(shape) * levels).to(device, dtype)
 
 
 def check_ones(sizes, recipe, device, n=N, k=K, rows=None):
