@@ -16,7 +16,7 @@ from .bandwidth import race_bandwidth
 from .contenders import CONTENDERS
 from .gemm import race_peers
 from .host import time_host
-from .problems import HERE, ROUTINGS, read_problems
+from .problems import HERE, ROUTINGS, read_problems, require_kernels
 
 PARTS = ("gemm", "bandwidth", "host")
 
@@ -40,8 +40,7 @@ def versions(names: list[str]) -> dict[str, str]:
 
 def main() -> None:
     arguments = parse_arguments()
-    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
-        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
+    require_kernels()
     names = [name for name in arguments.only if CONTENDERS[name].installed]
     for name in sorted(set(arguments.only) - set(names)):
         print(f"{name} is left out: {CONTENDERS[name].package} is not installed", file=sys.stderr)

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +20,7 @@ from grouped_fp8._tools.shapes import QWEN3_30B as LAYER
 from grouped_fp8._tools.timing import ROUNDS, Graph, race
 from grouped_fp8._tools.workload import random_values
 
-from .problems import HERE
+from .problems import HERE, require_kernels
 from .report import table
 
 TOKENS = (1, 64, 512, 4096)
@@ -133,8 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.moe", description=__doc__)
     parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-moe.md")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
-        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
+    require_kernels()
     torch.manual_seed(0)
     graphed, eager = _measure()
     title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"

@@ -1,6 +1,7 @@
 """The benchmark's problems and routings."""
 
 import csv
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import grouped_fp8 as g8
 from grouped_fp8._tools.shapes import Shape
 from grouped_fp8._tools.workload import Routing, random_routing, route
 
@@ -17,6 +19,11 @@ HERE = Path(__file__).parent
 @dataclass(frozen=True)
 class Problem(Shape):
     suite: str
+
+
+def require_kernels() -> None:
+    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
+        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
 
 
 def read_problems(path: Path) -> list[Problem]:

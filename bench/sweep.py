@@ -13,7 +13,7 @@ from grouped_fp8._tools import shapes
 from grouped_fp8._tools.candidates import Trial
 from grouped_fp8._tools.shapes import Experts, Shape
 
-from .problems import HERE, ROUTINGS
+from .problems import HERE, ROUTINGS, require_kernels
 
 RECIPES = {
     "rowwise": g8.Recipe("rowwise"),
@@ -79,8 +79,7 @@ def main() -> None:
     parser.add_argument("--unseen", action="store_true", help="time the smaller set that checks a settled model")
     parser.add_argument("--output", type=Path, help="default: bench/results/<GPU>-sweep.csv")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
-        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
+    require_kernels()
 
     output = arguments.output or sweep_path(torch.cuda.get_device_name().split()[1], arguments.unseen)
     with output.open("w", newline="", buffering=1) as file:

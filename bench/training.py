@@ -18,7 +18,7 @@ import grouped_fp8 as g8
 from grouped_fp8._tools.timing import Queued, race
 from grouped_fp8._tools.workload import Operands
 
-from .problems import HERE, ROUTINGS, Problem
+from .problems import HERE, ROUTINGS, Problem, require_kernels
 from .report import table
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -175,8 +175,7 @@ def main() -> None:
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-training.json")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
-        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
+    require_kernels()
 
     rows = []
     with_torchao = not arguments.no_torchao and importlib.util.find_spec("torchao") is not None

@@ -1,0 +1,62 @@
+"""How time and memory grow at ten times the rows and the groups: python -m bench.scaling"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import grouped_fp8 as g8
+from grouped_fp8._tools.shapes import Shape
+from grouped_fp8._tools.timing import Queued, race
+from grouped_fp8._tools.workload import Call, Operands, random_routing
+
+from .problems import HERE, require_kernels
+from .report import table
+
+USUAL = [Shape("decode", 384, 1024, 512, 2048), Shape("prefill", 128, 32768, 1536, 2048)]
+GROWTH = {"10 M": (1, 10), "10 G": (10, 1), "both": (10, 10)}
+RECIPES = ("rowwise", "blockwise", "mxfp8")
+
+
+def _serve(call: Call, recipe: str) -> Callable[[], object]:
+    return partial(g8.grouped_linear, call.operands.x, g8.quantize_weight(call.operands.w, recipe), call.offs)
+
+
+def _train(call: Call, recipe: str) -> Callable[[], object]:
+    x, w = (tensor.detach().requires_grad_() for tensor in (call.operands.x, call.operands.w))
+    return lambda: torch.autograd.grad(g8.grouped_linear(x, w, call.offs, recipe=recipe), (x, w), call.operands.dy)
+
+
+def _measure(run: Callable[[], object]) -> tuple[float, float]:
+    """Microseconds, and the peak megabytes beyond the inputs."""
+    timed = Queued(run)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return race({0: timed}, rounds=5)[0], (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def _rows(usual: Shape) -> Iterator[list[object]]:
+    shapes = [Shape("", usual.G * g, usual.M * m, usual.N, usual.K) for g, m in [(1, 1), *GROWTH.values()]]
+    calls = [Call(Operands(shape), random_routing(shape, 0)) for shape in shapes]
+    for name, prepare in (("forward", _serve), ("forward and backward", _train)):
+        for recipe in RECIPES:
+            (us, megabytes), *grown = (_measure(prepare(call, recipe)) for call in calls)
+            ratios = (f"{time / us:.1f}x / {memory / megabytes:.1f}x" for time, memory in grown)
+            yield [f"{usual.G}, {usual.M}, {usual.N}, {usual.K}", name, recipe, f"{us:.0f} / {megabytes:.0f}", *ratios]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
+    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-scaling.md")
+    output = parser.parse_args().output
+    require_kernels()
+    rows = table(["G, M, N, K", "pass", "recipe", "usual", *GROWTH], (row for usual in USUAL for row in _rows(usual)))
+    text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\nMicroseconds / peak megabytes\n\n{rows}\n"
+    output.write_text(text)
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
