@@ -24,6 +24,8 @@ def read(tmp_path, content, name="shapes.csv", **options):
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,,\n", ",\n")),
         '\ufeffsep=;\nMy shapes\n\nK;Note;G;N;M\n5120;"a;\nb";16;2048;512,0\n# idle\n256;#2;1;128;64',
         CLEAN + "m,n,k,g\n",
+        CLEAN + "#1,2,3,4\n# 1,2,3,4\n#idle,,,\n# one, two, three",
+        "name,m,n,k,g,note\n# one, two, three\n#1,512,2048,5120,16\n#N/A,64,128,256,1",
         "m,n,k,g,name\n512,2048,5120,16,up\n64,128,256,1,\n576,2176,5376,17,Total",
         "name,m,n,k,g\ncafé,512.0,2048,5120,16\n#2,64,128,256,1".encode("cp1252"),
     ],
@@ -45,6 +47,13 @@ def test_g_is_optional(tmp_path):
         ("two columns named m", "m,n,k,M\n1,2,3,4"),
         ("line 2: n must be a whole number .* '2.048'", "m;n;k\n1;2.048;3"),
         ("line 2: n must be a whole number .* '2,000'", "m;n;k\n1;2,000;3"),
+        *(
+            (f"line 4: m must be a whole number .* '{cell[:4]}", f"{CLEAN}{cell},{rest}")
+            for cell in ("#N/A", "#DIV/0!", "#WERT!", "#####")
+            for rest in ("2,3,4", "2,3", "2", ",,", f"{cell},{cell},{cell}")
+        ),
+        ("line 2: m must be a whole number .* '#N/A'", "name,m,n,k\n#2,#N/A,#N/A,#N/A"),
+        ("line 2: n must be a whole number", "name,m,n,k\n#2,64"),
         ("line 2 has 4 cells", "m,n,k\n1,2,048,3"),
         ("line 3: g must be a whole number", "m,n,k,g\n1,2,3,4\n1,2,3"),
         ("line 2: m must be from 1", "m,n,k\n0,2,3"),

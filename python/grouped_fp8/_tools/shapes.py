@@ -16,6 +16,7 @@ TOKENS = (1, 16, 128, 1024, 4096, 16384)
 _SEPARATORS = ",;\t| "
 # Three zeros are left out: "2.000" is two in some places and two thousand in others.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})([.,]00?)?")
+_FAILED_FORMULA = re.compile(r"#[^\s0-9a-z][^\sa-z]*")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,13 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     raise ValueError(f"{path} has no header row with the columns m, n and k; it must be a CSV file in UTF-8")
 
 
+def _is_comment(cells: list[str], names: list[str]) -> bool:
+    """A leading # is not enough: spreadsheets write a failed formula as #N/A, and a row may be named #2."""
+    if not cells[0].startswith("#") or any(map(_FAILED_FORMULA.fullmatch, cells)):
+        return False
+    return names[0] in set("mnkg") or not any(map(_WHOLE_NUMBER.fullmatch, cells))
+
+
 def _shape_in_row(where: str, cells: list[str], names: list[str]) -> Shape:
     if any(cells[len(names) :]):
         raise ValueError(f"{where} has {len(cells)} cells, but the header has {len(names)}")
@@ -113,11 +121,9 @@ def read_csv(path: Path) -> list[Shape]:
         reader = csv.reader(lines[header + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
         for row in reader:
             cells = [cell.strip() for cell in row]
-            is_comment = (
-                any(cells) and cells[0].startswith("#") and (names[0] in set("mnkg") or len(cells) < len(names))
-            )
             is_total = any(cell.lower() in ("total", "sum") for cell in cells)
-            if any(cells) and not is_comment and not is_total and [cell.lower() for cell in cells] != names:
+            is_header = [cell.lower() for cell in cells] == names
+            if any(cells) and not (_is_comment(cells, names) or is_total or is_header):
                 shapes.append(_shape_in_row(f"{path}, line {header + 1 + reader.line_num}", cells, names))
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV: {error}") from None
