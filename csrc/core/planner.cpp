@@ -14,12 +14,21 @@ namespace {
 constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
 constexpr int kBandFeatures = 2048;
 constexpr int kMinStages = 2;
+constexpr int kHalfOfL2Bytes = 25 << 20;
+constexpr int kLineBytes = 128;
 
 // Tokens, tile + 1 and the SM limit, in one word so that a reader never sees half of a change.
 std::atomic<uint64_t> packed_overrides{0};
 
 bool can_run(TileId id, const Problem& problem, const Gpu& gpu) {
   return kTiles[id].architecture == gpu.architecture && can_run(kTiles[id], problem);
+}
+
+// Evicting weights first keeps x and the output in L2. Where those do not fit, or a line is shared by two
+// stages, weights are evicted before they are used up and are fetched twice.
+int streaming_rows(const Problem& problem) {
+  return problem.k % kLineBytes ? 0
+                                : kHalfOfL2Bytes / std::max(problem.k + int64_t{2} * problem.n, int64_t{1});
 }
 
 // Nothing if the tile cannot run on this many SMs.
@@ -51,6 +60,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
   const bool is_tall = token_limit >= kMinHalvedRows && problem.m >= groups_with_rows * kMinHalvedRows;
   schedule.wave = is_tall ? clusters : 0;
+  schedule.streaming_rows = streaming_rows(problem);
   return Plan{id, schedule, shared, clusters * tile.cluster, whole_gpu};
 }
 

@@ -47,11 +47,11 @@ struct alignas(16) GroupSpan {
 
 struct Tile {
   int group;
-  int row;           // first row of x and of the output
-  int rows;          // all within the group
-  int feature;       // first weight row of the cluster
-  bool whole_group;  // no other tile reads these weights
-  int first_k = 0;   // these two are set for weight gradients only
+  int row;          // first row of x and of the output
+  int rows;         // all within the group
+  int feature;      // first weight row of the cluster
+  bool streams;     // its weights should leave L2 first
+  int first_k = 0;  // these two are set for weight gradients only
   int depth = 0;
 };
 
@@ -64,7 +64,8 @@ struct Schedule {
   int features;   // weight rows of a cluster
   int feature_tiles;
   int band_tiles;
-  int wave = 0;  // clusters in the grid; or 0 if tiles are too narrow to gain by being halved
+  int wave = 0;            // clusters in the grid; or 0 if tiles are too narrow to gain by being halved
+  int streaming_rows = 0;  // the most rows of a call in which weights that are read once may stream
 
   G8_HOST_DEVICE int token_tiles(int rows) const { return ceil_div(rows, token_limit); }
   G8_HOST_DEVICE int work_count(const GroupTable& table) const { return tiles(table) + halved_tiles(table); }
@@ -90,14 +91,15 @@ struct Schedule {
     const int parts = table.units(group), rows = table.rows(group);
     const int in_group = work - table.units_before(group) * feature_tiles;
     const int first_row = slab_rows ? group * slab_rows : table.rows_before(group);
-    if (parts == 1) return {group, first_row, rows, in_group * features, true};
+    if (parts == 1)
+      return {group, first_row, rows, in_group * features, table.total_rows() <= streaming_rows};
 
     const int band_start = quotient(in_group, parts * band_tiles) * band_tiles;
     const int band_width = smaller(band_tiles, feature_tiles - band_start);
     const int in_band = in_group - band_start * parts;
     const int token_tile = quotient(in_band, band_width);
     const int feature_tile = band_start + in_band - token_tile * band_width;
-    return cut({group, first_row, rows, feature_tile * features, true}, parts, token_tile);
+    return cut({group, first_row, rows, feature_tile * features, false}, parts, token_tile);
   }
 
   // Near-equal cuts: a sliver would cost a whole pass over the weights for a few rows.

@@ -34,8 +34,8 @@ void check_cover(const std::vector<int>& sizes, int n, Grouping grouping, Scalin
     const bool may_be_half = work >= schedule.work_count(table) - schedule.wave;
     EXPECT(tile.rows >= !may_be_half && tile.rows <= kTiles[id].tokens);
     EXPECT(tile.feature >= 0 && tile.feature < n && tile.feature % schedule.features == 0);
-    const bool is_whole = tile.rows == sizes.at(tile.group);
-    EXPECT(tile.whole_group == is_whole || (may_be_half && is_whole));
+    const bool may_stream = tile.rows == sizes.at(tile.group) && row_ends.back() <= schedule.streaming_rows;
+    EXPECT(tile.streams == may_stream || (may_be_half && may_stream));
     for (int row = tile.row; row < tile.row + tile.rows; ++row) {
       EXPECT(owner.at(row) == tile.group);
       ++visits.at(int64_t{row} * across + tile.feature / schedule.features);
@@ -84,6 +84,21 @@ void test_a_short_last_wave_is_shared() {
   }
 }
 
+void test_weights_stream_only_past_a_small_output() {
+  const auto streams = [](int rows_each, int k) {
+    const int groups = 128, capacity = 256;
+    std::vector<int> row_ends, tile_ends;
+    for (int group = 1; group <= groups; ++group)
+      row_ends.push_back(group * rows_each), tile_ends.push_back(group);
+    const Plan plan = make_plan({groups * capacity, 2048, k, groups, Grouping::kMasked}, named_gpu("H100"),
+                                {sm90_128x256, 0, 256});
+    return plan.schedule.locate({row_ends.data(), tile_ends.data(), groups}, 0).streams;
+  };
+  EXPECT(streams(8, 768));
+  EXPECT(!streams(192, 768));
+  EXPECT(!streams(8, 720));
+}
+
 void test_blocked_layout_is_a_permutation() {
   std::vector<int> visits(256 * 12);
   for (int row = 0; row < 256; ++row) {
@@ -100,6 +115,7 @@ int main() {
   test_extremes();
   test_groups_are_cut_evenly();
   test_a_short_last_wave_is_shared();
+  test_weights_stream_only_past_a_small_output();
   test_blocked_layout_is_a_permutation();
   return test::finish();
 }

@@ -18,8 +18,13 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   const int depth = T::kSumsGroups ? args.padded_depth : problem.k;
   const int x_rows = T::kSumsGroups ? problem.m / problem.groups : problem.m;
   const int x_columns = T::kExpanded ? round_up(depth, kExpandedDepth) : depth;
-  params.x_map = make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
-                                 {{x_columns, 1, T::kSliceDepth}, {x_rows, args.x.row_stride, T::kTokenBox}});
+  // Fetching past a line of tokens costs up to 7% where rows are misaligned, and pays only in short
+  // gradients.
+  const auto x_fetch =
+      T::kSumsGroups ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  params.x_map =
+      make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
+                      {{x_columns, 1, T::kSliceDepth}, {x_rows, args.x.row_stride, T::kTokenBox}}, x_fetch);
   params.w_map = make_tensor_map(args.w.data, 1,
                                  {{depth, 1, T::kSliceDepth},
                                   {problem.n, args.w.row_stride, T::kFeatures},

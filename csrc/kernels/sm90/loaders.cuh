@@ -29,7 +29,7 @@ __device__ __forceinline__ void load_operands(const Params& params, Pipeline<T>&
   using Hint = cute::TMA::CacheHintSm90;
   constexpr int kBoxBytes = T::kTokenBox * kSliceBytes;
   constexpr auto kTokenHint = static_cast<uint64_t>(Hint::EVICT_NORMAL);
-  const auto weight_hint = static_cast<uint64_t>(tile.whole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  const auto weight_hint = static_cast<uint64_t>(tile.streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   const int boxes = ceil_div(tile.rows, T::kTokenBox), first_row = first_x_row<T>(params, tile);
   const int2 range = k_range<T>(params.args, tile);
 

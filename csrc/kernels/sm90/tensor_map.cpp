@@ -20,7 +20,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }  // namespace
 
 CUtensorMap make_tensor_map(const void* data, int element_bytes,
-                            std::initializer_list<MapDimension> dimensions) {
+                            std::initializer_list<MapDimension> dimensions, CUtensorMapL2promotion fetch) {
   static const auto encode = find_encoder();
   cuuint64_t sizes[3], strides[3];
   cuuint32_t box[3], steps[3] = {1, 1, 1};
@@ -36,7 +36,7 @@ CUtensorMap make_tensor_map(const void* data, int element_bytes,
       encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
              const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              box[0] * element_bytes == kSliceBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("grouped_fp8: the driver refused a TMA descriptor (CUresult " +
                              std::to_string(status) + ")");

@@ -16,6 +16,7 @@ struct MapDimension {
 
 // Dimensions go innermost first. Boxes that are 128 bytes wide are swizzled.
 CUtensorMap make_tensor_map(const void* data, int element_bytes,
-                            std::initializer_list<MapDimension> dimensions);
+                            std::initializer_list<MapDimension> dimensions,
+                            CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 
 }  // namespace g8::sm90

@@ -93,7 +93,7 @@ class BlockWork {
   __device__ __forceinline__ Tile tile_of_lane(const Tile& located, int lane) const {
     const auto pick = [&](int value) { return uniform(threadIdx.x % kWarp == lane ? value : 0); };
     Tile tile{pick(located.group), pick(located.row), pick(located.rows),
-              pick(located.feature) + rank() * T::kFeatures, pick(located.whole_group) != 0};
+              pick(located.feature) + rank() * T::kFeatures, pick(located.streams) != 0};
     if constexpr (T::kSumsGroups) {
       tile.first_k = uniform(params_.args.spans[tile.group].first_column);
       tile.depth = uniform(params_.args.spans[tile.group].rows);
