@@ -89,9 +89,10 @@ double CostModel::slices(const TileConfig& tile) const {
   const int depth = expands_to_bf16(tile, problem_.scaling) ? kExpandedDepth : tile.depth;
   const bool varies = problem_.sums_groups && problem_.groups > 1;
   if (!varies) return round_up(problem_.k, depth) * (1.0 / kSliceBytes);
-  // Groups that differ leave half a stage empty on average, unless most of them fit in one.
+  // Groups that differ leave half a stage empty on average. Short ones differ by less than a stage, so they
+  // go from needing one to needing two nearly together.
   const double mean = double(problem_.k) / depth;
-  return (mean < 1 ? 1 + square(square(mean)) / 2 : mean + 0.5) * depth / kSliceBytes;
+  return (mean < 1.5 ? std::min(1 + square(square(mean)) / 2, 2.0) : mean + 0.5) * depth / kSliceBytes;
 }
 
 double CostModel::cycles(const Choice& choice) const {
@@ -102,8 +103,11 @@ double CostModel::cycles(const Choice& choice) const {
   const double limit = choice.tokens, step = token_step(tile, problem_.scaling, problem_.sums_groups);
 
   const double per_group = tiles_per_group(limit);
-  const double width = spread_ == 0 ? ceiling(mean_rows_ / (per_group * step)) * step
-                                    : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
+  // A gradient's cuts differ by a large step, and each SM takes many, so their mean counts and not the
+  // widest.
+  const double width = problem_.sums_groups ? ceiling(mean_rows_ / step) * step / per_group
+                       : spread_ == 0       ? ceiling(mean_rows_ / (per_group * step)) * step
+                                            : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
   const double tiles =
       active_groups_ * per_group * ceil_div(problem_.n, tile.features * tile.cluster) * tile.cluster;
 

@@ -15,7 +15,6 @@ constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
 constexpr int kBandFeatures = 2048;
 constexpr int kMinStages = 2;
 constexpr int kHalfOfL2Bytes = 25 << 20;
-constexpr int kLineBytes = 128;
 
 // Tokens, tile + 1 and the SM limit, in one word so that a reader never sees half of a change.
 std::atomic<uint64_t> packed_overrides{0};

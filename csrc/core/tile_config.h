@@ -9,6 +9,7 @@ namespace g8 {
 inline constexpr int kMmaRows = 64;      // weight rows in one warpgroup's MMA
 inline constexpr int kSliceBytes = 128;  // one swizzled row of an operand
 inline constexpr int kMaxStages = 8;
+inline constexpr int kLineBytes = 128;      // of L2
 inline constexpr int kMinHalvedRows = 128;  // of a mean group; a narrower tile's loads are mostly weights
 
 struct TileConfig {

@@ -13,13 +13,8 @@ def sweep(gpu, unseen=False):
     return read_sweep(sweep_path(gpu, unseen))
 
 
-STALE = pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="holds an earlier kernel's times: run `python -m bench.sweep --unseen`"
-)
-
-
 @pytest.mark.parametrize("layout", ["stacked", "wgrad"])
-@pytest.mark.parametrize("unseen", [False, pytest.param(True, marks=STALE)])
+@pytest.mark.parametrize("unseen", [False, True])
 def test_models_that_it_was_not_fitted_to(layout, unseen):
     losses = [record.loss("H100") for record in sweep("H100", unseen) if record.is_held_out and record.layout == layout]
     assert len(losses) > 50 and statistics.mean(losses) <= 0.03 and max(losses) <= 0.15

@@ -18,10 +18,9 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   const int depth = T::kSumsGroups ? args.padded_depth : problem.k;
   const int x_rows = T::kSumsGroups ? problem.m / problem.groups : problem.m;
   const int x_columns = T::kExpanded ? round_up(depth, kExpandedDepth) : depth;
-  // Fetching past a line of tokens costs up to 7% where rows are misaligned, and pays only in short
-  // gradients.
-  const auto x_fetch =
-      T::kSumsGroups ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // Fetching two lines at a time helps a short K, but costs up to 7% where rows start inside a line.
+  const bool is_ragged = !T::kSumsGroups && !T::kExpanded && args.x.row_stride % kLineBytes;
+  const auto x_fetch = is_ragged ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   params.x_map =
       make_tensor_map(args.x.data, T::kExpanded ? 2 : 1,
                       {{x_columns, 1, T::kSliceDepth}, {x_rows, args.x.row_stride, T::kTokenBox}}, x_fetch);
