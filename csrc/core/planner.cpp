@@ -24,7 +24,7 @@ bool can_run(TileId id, const Problem& problem, const Gpu& gpu) {
 }
 
 // Evicting weights first keeps x and the output in L2. Where those do not fit, or a line is shared by two
-// stages, weights are evicted before they are used up and are fetched twice.
+// stages, it is slower: weights can leave before they are used up.
 int streaming_rows(const Problem& problem) {
   return problem.k % kLineBytes ? 0
                                 : kHalfOfL2Bytes / std::max(problem.k + int64_t{2} * problem.n, int64_t{1});

@@ -33,11 +33,11 @@ class _Kernel:
 
 _BF16_GROUPED = _Kernel(2, 10.0, 0.83, 0.81, 150, 128)
 _BF16_DENSE = _Kernel(2, 3.0, 0.89, 0.82, 150, 16)
-_PRECISE = _Kernel(1, 3.0, 0.925, 1.53, 320, 16)
-_FAST = _Kernel(1, 3.0, 0.925, 1.61, 320, 16)
-_BLOCKWISE = _Kernel(1, 3.0, 0.925, 1.42, 280, 32)
+_PRECISE = _Kernel(1, 2.5, 0.94, 1.51, 280, 16)
+_FAST = _Kernel(1, 2.5, 0.94, 1.56, 240, 16)
+_BLOCKWISE = _Kernel(1, 2.5, 0.925, 1.40, 240, 32)
 _EMULATED_MX = _Kernel(1 + 1 / 32, 4.0, 0.91, 0.75, 120, 16)
-_NATIVE_MX = _Kernel(1 + 1 / 32, 3.0, 0.925, 1.53, 320, 16)
+_NATIVE_MX = _Kernel(1 + 1 / 32, 2.5, 0.94, 1.51, 280, 16)
 _PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
 INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
 
