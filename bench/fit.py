@@ -13,7 +13,7 @@ import numpy as np
 
 import grouped_fp8 as g8
 from grouped_fp8 import _core
-from grouped_fp8._planning import problem_for
+from grouped_fp8._planning.plan import problem_for
 
 from .problems import HERE
 from .report import table

@@ -4,17 +4,17 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from . import compat
-from ._layout import from_blocked, pad_groups, to_blocked, unpad_groups
-from ._linear import grouped_linear
-from ._module import GroupedLinear
-from ._moe import moe
-from ._native import backend
-from ._planning import Plan, configs, override, plan
-from ._quantize import quantize, quantize_weight
-from ._recipe import Recipe
-from ._tensor import QuantizedTensor
-from ._tuning import load_from_environment as _load_from_environment
-from ._tuning import load_tuning
+from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
+from ._formats.quantize import quantize, quantize_weight
+from ._formats.recipe import Recipe
+from ._formats.tensor import QuantizedTensor
+from ._linear.function import grouped_linear
+from ._linear.module import GroupedLinear
+from ._moe.layer import moe
+from ._ops.library import backend
+from ._planning.plan import Plan, configs, override, plan
+from ._planning.tuning import load_from_environment as _load_from_environment
+from ._planning.tuning import load_tuning
 
 __version__ = "0.1.0"
 

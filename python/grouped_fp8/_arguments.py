@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._core import MAX_GROUPS
-from ._recipe import FLOATS
+from ._formats.recipe import FLOATS
 
 GroupList = Tensor | Sequence[int]
 

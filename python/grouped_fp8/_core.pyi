@@ -3,7 +3,10 @@ from typing import Any, TypeAlias
 _Described: TypeAlias = tuple[list[int], str, int] | None
 
 MAX_GROUPS: int
-MAX_NOTED_COLUMNS: int
+MAX_AMAX_COLUMNS: int
+
+FORMATS: dict[str, tuple[str, int, str, str, int, int]]
+RECIPES: dict[str, tuple[str, str]]
 
 ARCHITECTURES: list[int]
 GPU_NAMES: list[str]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import grouped_fp8 as g8
-from grouped_fp8._native import LIBRARY
+from grouped_fp8._ops.library import LIBRARY
 
 
 def python(*arguments, cwd, **environment):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._recipe import BLOCK
-from .._scales import dequantize, e8m0_to_float, spread
-from .._storage import empty_transposed
+from .._formats.recipe import BLOCK
+from .._formats.scales import dequantize, e8m0_to_float, spread
+from .._formats.storage import empty_transposed
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import backend
+from .._ops.library import backend
 
 
 @cache

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._recipe import BLOCK
-from .._scales import dequantize
+from .._formats.recipe import BLOCK
+from .._formats.scales import dequantize
 from .common import describe, dtype_name
 from .groups import row_groups, take
 from .layout import reblock

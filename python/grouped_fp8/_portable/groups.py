@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import group_spans
-from .._storage import ceil_div
+from .._formats.storage import ceil_div
 
 
 def starts_of(counts: Tensor) -> Tensor:

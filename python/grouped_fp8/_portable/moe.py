@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._recipe import Recipe, kernel_recipe
+from .._formats.recipe import Recipe, kernel_recipe
 from .gemm import grouped_gemm
 from .quantize import quantize
 

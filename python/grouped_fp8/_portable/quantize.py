@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import _core
-from .._activations import ACTIVATIONS
-from .._recipe import BLOCK, FP8
-from .._scales import E8M0_NAN, e8m0_to_float, spread
-from .._storage import empty_quantized, round_up
+from .._formats.gates import ACTIVATIONS
+from .._formats.recipe import BLOCK, FP8
+from .._formats.scales import E8M0_NAN, e8m0_to_float, spread
+from .._formats.storage import empty_quantized, round_up
 from .common import describe
 from .groups import row_groups
 
@@ -71,7 +71,7 @@ def quantize(
     sizes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tensors = map(describe, (amax_limit_tensor, offs, sizes))
-    _core.check_quantize(describe(x), False, recipe, activation, rounding, fold, amax_limit, *tensors)
+    _core.check_quantize(describe(x), False, recipe, activation, rounding, fold, amax_limit, *tensors, None, 1, None, 0)
     x = ACTIVATIONS[activation](x.float()) if activation else x.float()
     amax = _amax(x, recipe, False)
     if recipe == "tensorwise":
@@ -82,7 +82,7 @@ def quantize(
 
 
 def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
-    _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None)
+    _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None, None, 1, None, 0)
     w = w.float()
     amax = _amax(w, recipe, True)
     scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax)

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .. import _backward_ops, _core
-from .._linear import grouped_linear
-from .._operands import fp8_both_ways, group_alignment
-from .._planning import override, problem_for, target_gpu
-from .._recipe import Recipe, kernel_recipe
-from .._storage import ceil_div
-from .._tensor import wrap
+from .. import _core
+from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.storage import ceil_div
+from .._formats.tensor import wrap
+from .._linear.function import grouped_linear
+from .._linear.operands import fp8_both_ways, group_alignment
+from .._ops import backward as _backward_ops
+from .._planning.plan import override, problem_for, target_gpu
 from .shapes import Shape
 from .timing import Graph, Queued, race
 from .workload import MIN_CALLS, Call, Operands, Routing, make_calls

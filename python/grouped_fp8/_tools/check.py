@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import __version__, _core
-from .._linear import grouped_linear
-from .._native import backend
-from .._planning import override, problem_for, target_gpu
-from .._quantize import quantize, quantize_weight
-from .._recipe import NAMES, Recipe
+from .._formats.quantize import quantize, quantize_weight
+from .._formats.recipe import NAMES, Recipe
+from .._linear.function import grouped_linear
+from .._ops.library import backend
+from .._planning.plan import override, problem_for, target_gpu
 from .workload import random_values
 
 _RECIPES = {name: Recipe(name) for name in NAMES} | {"fast_accum": Recipe("rowwise", fast_accum=True)}

@@ -6,7 +6,7 @@ import torch
 
 from .. import __version__, backend, configs
 from .._core import ARCHITECTURES
-from .._native import LIBRARY
+from .._ops.library import LIBRARY
 
 
 def run(_: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._recipe import NAMES, Recipe
+from .._formats.recipe import NAMES, Recipe
 from .shapes import PRESETS, TOKENS, Shape, read_shapes
 
 

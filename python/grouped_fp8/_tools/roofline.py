@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._planning import target_gpu
-from .._recipe import Recipe
+from .._formats.recipe import Recipe
+from .._planning.plan import target_gpu
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
 from .roofline_measure import measure
 from .roofline_model import CARDS, estimate

@@ -6,10 +6,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
-from .._linear import grouped_linear
-from .._quantize import quantize
-from .._recipe import Recipe
+from .._formats.gates import ACTIVATIONS
+from .._formats.quantize import quantize
+from .._formats.recipe import Recipe
+from .._linear.function import grouped_linear
 from .candidates import runner
 from .roofline_model import INPUT_WIDTH
 from .shapes import Shape

@@ -5,7 +5,7 @@ The shares of each peak were measured on an H100, and are taken to hold for the 
 
 from dataclasses import dataclass
 
-from .._recipe import BLOCK, Recipe, kernel_recipe
+from .._formats.recipe import BLOCK, Recipe, kernel_recipe
 from .shapes import Shape
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from .. import _core
-from .._planning import problem_for, target_gpu
-from .._recipe import Recipe, kernel_recipe
-from .._tuning import Entry, read_entries, save_entries
+from .._formats.recipe import Recipe, kernel_recipe
+from .._planning.plan import problem_for, target_gpu
+from .._planning.tuning import Entry, read_entries, save_entries
 from .candidates import Trial, evenly, in_slabs
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
 from .shapes import Shape

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_beside, check_tensor
-from .._linear import grouped_linear
-from .._quantize import quantize
-from .._recipe import Recipe
-from .._tensor import QuantizedTensor
+from .._formats.quantize import quantize
+from .._formats.recipe import Recipe
+from .._formats.tensor import QuantizedTensor
+from .._linear.function import grouped_linear
 from ._products import by_columns, check_fp8, mx_by_rows, rowwise
 from ._torch import check_pair
 

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _backward_ops
 from .._arguments import as_group_tensor, check_device, check_float, check_tensor
-from .._layout import from_blocked
-from .._linear import grouped_linear
-from .._recipe import BLOCK, FP8
-from .._storage import ceil_div, round_up
-from .._tensor import QuantizedTensor
+from .._formats.layouts import from_blocked
+from .._formats.recipe import BLOCK, FP8
+from .._formats.storage import ceil_div, round_up
+from .._formats.tensor import QuantizedTensor
+from .._linear.function import grouped_linear
+from .._ops import backward as _backward_ops
 
 _MX_BLOCK = BLOCK["mxfp8"]
 _STAGE = 128  # a weight gradient's kernel reads groups that start on these

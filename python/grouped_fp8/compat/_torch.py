@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_group_tensor, check_float, check_tensor
-from .._linear import grouped_linear
-from .._recipe import Recipe
+from .._formats.recipe import Recipe
+from .._linear.function import grouped_linear
 from ._products import by_columns, check_fp8, mx_by_rows, row_scales, rowwise
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._recipe import BLOCK
+from .recipe import BLOCK
 
 E8M0_NAN = 255
 

@@ -15,13 +15,13 @@ try:
 except ImportError as error:
     raise ImportError('grouped_fp8.hf needs transformers 5.17 or later: pip install "grouped-fp8[hf]"') from error
 
-from ._activations import GPT_OSS_ALPHA, GPT_OSS_LIMIT
+from .._formats.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT
+from .._formats.recipe import Recipe, as_recipe
+from .._linear.function import grouped_linear
+from .._linear.module import GroupedLinear
+from .._linear.operands import Operand
+from .._moe.layer import Activation, Experts, check_routing
 from ._checkpoints import checkpoint_recipe, held_gate_and_up, held_weight
-from ._linear import grouped_linear
-from ._module import GroupedLinear
-from ._moe import Activation, Experts, check_routing
-from ._operands import Operand
-from ._recipe import Recipe, as_recipe
 
 __all__ = ["BACKEND", "enable"]
 

@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from . import _backward_ops, _ops
-from ._arguments import check_float
-from ._blocked_cache import as_read_fastest
-from ._core import MAX_NOTED_COLUMNS
-from ._native import SM100_REQUESTED
-from ._recipe import BLOCK, Recipe, as_recipe, kernel_recipe
-from ._storage import ceil_div, round_up
-from ._tensor import QuantizedTensor
+from .._arguments import check_float
+from .._core import MAX_AMAX_COLUMNS
+from .._formats.blocked_cache import as_read_fastest
+from .._formats.recipe import BLOCK, Recipe, as_recipe, kernel_recipe
+from .._formats.storage import ceil_div, round_up
+from .._formats.tensor import QuantizedTensor
+from .._ops import backward as _backward_ops
+from .._ops import forward as _ops
+from .._ops.library import SM100_REQUESTED
 
 Operand = Tensor | QuantizedTensor
 Fp8 = tuple[Tensor, Tensor]
@@ -91,7 +92,7 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
 def fp8_weight_and_maxima(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
     """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
     by_rows = recipe.name == "rowwise" or recipe.fold
-    if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_NOTED_COLUMNS:
+    if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_AMAX_COLUMNS:
         data, scale, maxima = _backward_ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
         return (data, scale), maxima
     return fp8_weight(weight, recipe), None

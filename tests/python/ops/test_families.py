@@ -19,7 +19,7 @@ RECIPES = {
     "blockwise": g8.Recipe("blockwise"),
     "mxfp8": g8.Recipe("mxfp8"),
 }
-KERNELS = Path(__file__).parents[2] / "csrc" / "kernels"
+KERNELS = Path(__file__).parents[3] / "csrc" / "kernels"
 
 
 def randn(*shape):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _moe_ops
-from ._activations import ACTIVATIONS, GATED
-from ._arguments import check_beside, check_device, check_float, check_tensor
-from ._linear import grouped_linear
-from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_weight, needs_grad
-from ._portable.moe import by_row
-from ._quantize import check_weight_shape
-from ._recipe import Recipe
+from .._arguments import check_beside, check_device, check_float, check_tensor
+from .._formats.gates import ACTIVATIONS, GATED
+from .._formats.quantize import check_weight_shape
+from .._formats.recipe import Recipe
+from .._linear.function import grouped_linear
+from .._linear.operands import Operand, check_recipe, choose_recipe, data_of, fp8_weight, needs_grad
+from .._ops import moe as _moe_ops
+from .._portable.moe import by_row
 
 _NAME = "moe"
 Activation = str | Callable[[Tensor], Tensor]

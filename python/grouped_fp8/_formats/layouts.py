@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._arguments import GroupList, as_group_tensor, check_group_count, check_tensor
-from ._portable.layout import BLOCKED_COLUMNS, BLOCKED_ROWS
-from ._storage import round_up
+from .._arguments import GroupList, as_group_tensor, check_group_count, check_tensor
+from .._ops import forward as _ops
+from .._portable.layout import BLOCKED_COLUMNS, BLOCKED_ROWS
+from .storage import round_up
 
 
 def _check_count(function: str, name: str, value: int, least: int) -> None:

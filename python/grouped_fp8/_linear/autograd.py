@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _backward_ops, _ops
-from ._operands import (
+from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.tensor import QuantizedTensor, wrap
+from .._ops import backward as _backward_ops
+from .._ops import forward as _ops
+from .operands import (
     Fp8,
     Operand,
     fp8_activation,
@@ -17,8 +20,6 @@ from ._operands import (
     group_alignment,
     row_count,
 )
-from ._recipe import Recipe, kernel_recipe
-from ._tensor import QuantizedTensor, wrap
 
 _Parts = tuple[Tensor, Tensor | None, Recipe | None]
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._ops import define
-from ._portable import moe
+from .._portable import moe
+from .forward import define
 
 
 @define("_route(Tensor expert_ids, SymInt groups) -> (Tensor, Tensor, Tensor)", moe.route)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ._ops import define
-from ._portable import backward
-from ._storage import empty_quantized, empty_transposed
+from .._formats.storage import empty_quantized, empty_transposed
+from .._portable import backward
+from .forward import define
 
 
 @define("_group_spans(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_spans)

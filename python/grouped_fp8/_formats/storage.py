@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._activations import GATED
-from ._recipe import BLOCK, FP8
+from .gates import GATED
+from .recipe import BLOCK, FP8
 
 _ROW_ALIGNMENT = 16  # bytes, for TMA
 _MX_SCALES_PER_WORD = 4

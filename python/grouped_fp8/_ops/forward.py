@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._native import load_kernels
-from ._portable import gemm, layout, quantize
-from ._portable.common import as_kernel
-from ._storage import empty_quantized
+from .._formats.storage import empty_quantized
+from .._portable import gemm, layout, quantize
+from .._portable.common import as_kernel
+from .library import load_kernels
 
 _library = torch.library.Library("grouped_fp8", "DEF")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from . import _core
+from .. import _core
 
-LIBRARY = Path(__file__).with_name("libgrouped_fp8_cuda.so")
+LIBRARY = Path(__file__).parents[1] / "libgrouped_fp8_cuda.so"
 SM100_REQUESTED = os.environ.get("GROUPED_FP8_SM100") == "1"
 
 

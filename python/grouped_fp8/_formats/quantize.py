@@ -4,11 +4,11 @@ from numbers import Real
 
 from torch import Tensor
 
-from . import _ops
-from ._activations import ACTIVATIONS, GATED
-from ._arguments import check_device, check_float, check_group_count, check_tensor
-from ._recipe import Recipe, as_recipe
-from ._tensor import QuantizedTensor, wrap
+from .._arguments import check_device, check_float, check_group_count, check_tensor
+from .._ops import forward as _ops
+from .gates import ACTIVATIONS, GATED
+from .recipe import Recipe, as_recipe
+from .tensor import QuantizedTensor, wrap
 
 
 def _split_limit(limit: float | Tensor | None, x: Tensor, recipe: Recipe) -> tuple[float | None, Tensor | None]:

@@ -11,8 +11,10 @@ import torch
 from cases import assert_exact, linear32, steps
 
 import grouped_fp8 as g8
-from grouped_fp8 import _blocked_cache, _core, _operands
-from grouped_fp8._native import LIBRARY
+from grouped_fp8 import _core
+from grouped_fp8._formats import blocked_cache as _blocked_cache
+from grouped_fp8._linear import operands as _operands
+from grouped_fp8._ops.library import LIBRARY
 from grouped_fp8._portable import common
 
 

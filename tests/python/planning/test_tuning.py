@@ -14,8 +14,9 @@ import torch
 from cases import offsets, random_operands
 
 import grouped_fp8 as g8
-from grouped_fp8 import _core, _tuning
+from grouped_fp8 import _core
 from grouped_fp8.__main__ import main
+from grouped_fp8._planning import tuning as _tuning
 from grouped_fp8._tools import candidates, tune
 
 H100 = "NVIDIA H100 80GB HBM3"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from . import _core
-from ._native import SM100_REQUESTED, backend, capability
-from ._recipe import Recipe, as_recipe, kernel_recipe
+from .. import _core
+from .._formats.recipe import Recipe, as_recipe, kernel_recipe
+from .._ops.library import SM100_REQUESTED, backend, capability
 
 
 @dataclass(frozen=True)

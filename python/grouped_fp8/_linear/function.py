@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._arguments import GroupList, as_group_tensor, check_beside, check_device, check_float
-from ._autograd import differentiable_linear
-from ._operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, needs_grad
-from ._quantize import check_weight_shape
-from ._recipe import BLOCK, Recipe, kernel_recipe
-from ._tensor import QuantizedTensor, wrap
+from .._arguments import GroupList, as_group_tensor, check_beside, check_device, check_float
+from .._formats.quantize import check_weight_shape
+from .._formats.recipe import BLOCK, Recipe, kernel_recipe
+from .._formats.tensor import QuantizedTensor, wrap
+from .._ops import forward as _ops
+from .autograd import differentiable_linear
+from .operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, needs_grad
 
 _NAME = "grouped_linear"
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ._recipe import BLOCK, FP8, Recipe
-from ._scales import e8m0_to_float
-from ._storage import ceil_div
-from ._tensor import QuantizedTensor
+from .._formats.recipe import BLOCK, FP8, Recipe
+from .._formats.scales import e8m0_to_float
+from .._formats.storage import ceil_div
+from .._formats.tensor import QuantizedTensor
 
 _RECIPES = {None: "tensorwise", (128, 128): "blockwise", (1, 32): "mxfp8"}
 

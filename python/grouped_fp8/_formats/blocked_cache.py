@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ._layout import to_blocked
-from ._native import backend
+from .._ops.library import backend
+from .layouts import to_blocked
 
 
 @dataclass

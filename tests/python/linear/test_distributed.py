@@ -23,7 +23,7 @@ def gaps_from_one_process(script, *arguments):
 
 @pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
 def test_expert_parallel_example(recipe):
-    gaps = gaps_from_one_process(HERE.parents[1] / "examples" / "expert_parallel.py", "--recipe", recipe)
+    gaps = gaps_from_one_process(HERE.parents[2] / "examples" / "expert_parallel.py", "--recipe", recipe)
     assert len(gaps) == 2 and max(gaps) < 1e-5
 
 

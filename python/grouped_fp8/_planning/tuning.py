@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from . import _core
-from ._files import read_json
+from .. import _core
+from .._files import read_json
 
 FORMAT = 1
 MAX_BYTES = 16 << 20

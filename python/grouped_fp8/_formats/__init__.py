@@ -1,0 +1,1 @@
+"""Recipes, scale storage, QuantizedTensor, the quantizers, scale layouts and gates."""

@@ -1,0 +1,1 @@
+"""grouped_linear, its gradients and its module."""

@@ -1,0 +1,1 @@
+"""Loading the library; the operators' schemas and fake kernels."""
