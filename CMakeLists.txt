@@ -34,7 +34,8 @@ endfunction()
 
 # Shared, so that the Python module and the operators see the same overrides and tuning table.
 add_library(grouped_fp8_core SHARED csrc/core/architectures.cpp csrc/core/checks.cpp
-                                    csrc/core/cost_model.cpp csrc/core/planner.cpp csrc/core/tuning.cpp)
+                                    csrc/core/cost_model.cpp csrc/core/options.cpp csrc/core/planner.cpp
+                                    csrc/core/tuning.cpp)
 g8_layer(grouped_fp8_core core)
 target_compile_options(grouped_fp8_core PRIVATE -fno-semantic-interposition -fno-math-errno)  # so the planner inlines
 

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <map>
+#include <algorithm>
 
 #include "core/checks.h"
 #include "core/errors.h"
@@ -13,12 +13,8 @@ namespace g8 {
 namespace {
 
 Dtype dtype_named(const std::string& name) {
-  static const std::map<std::string, Dtype> kDtypes = {
-      {"float8_e4m3fn", Dtype::kE4m3}, {"float8_e8m0fnu", Dtype::kE8m0}, {"bfloat16", Dtype::kBfloat16},
-      {"float16", Dtype::kFloat16},    {"float32", Dtype::kFloat32},     {"uint8", Dtype::kUint8},
-      {"int32", Dtype::kInt32},        {"int64", Dtype::kInt64}};
-  const auto found = kDtypes.find(name);
-  return found == kDtypes.end() ? Dtype::kOther : found->second;
+  const auto found = std::find(std::begin(kDtypeNames), std::end(kDtypeNames), name);
+  return found == std::end(kDtypeNames) ? Dtype::kOther : static_cast<Dtype>(found - kDtypeNames);
 }
 
 // Sizes, dtype name and GPU index.
@@ -31,6 +27,22 @@ TensorInfo info(const Described& tensor) {
 }
 
 OptionalInfo info(const OptionalDescribed& tensor) { return tensor ? info(*tensor) : OptionalInfo{}; }
+
+// FORMATS maps a name to (element dtype, bits, scale dtype, granularity, block rows, block columns), and
+// RECIPES a name to the names of its activations' and its weights' formats.
+void bind_formats(py::module_& module) {
+  constexpr const char* kGranularities[] = {"tensor", "matrix", "row", "block"};
+  py::dict formats, recipes;
+  for (const Format& format : kFormats) {
+    formats[format.name] = py::make_tuple(name_of(format.element), format.bits, name_of(format.scale),
+                                          kGranularities[static_cast<int>(format.granularity)],
+                                          format.block_rows, format.block_columns);
+  }
+  for (const Recipe& recipe : kRecipes)
+    recipes[recipe.name] = py::make_tuple(recipe.activations.name, recipe.weights.name);
+  module.attr("FORMATS") = formats;
+  module.attr("RECIPES") = recipes;
+}
 
 void bind_checks(py::module_& module) {
   module.def("check_gemm", [](const Described& a, const Described& b, const Described& a_scale,
@@ -45,9 +57,18 @@ void bind_checks(py::module_& module) {
              [](const Described& x, bool is_weight, std::string_view recipe, OptionalName activation,
                 OptionalName rounding, bool fold, std::optional<double> amax_limit,
                 const OptionalDescribed& amax_limit_tensor, const OptionalDescribed& offs,
-                const OptionalDescribed& sizes) {
-               check_quantize({info(x), is_weight, recipe, activation, rounding, fold, amax_limit,
-                               info(amax_limit_tensor), info(offs), info(sizes)});
+                const OptionalDescribed& sizes, OptionalName gate, double alpha, std::optional<double> limit,
+                double up_bias) {
+               check_quantize({info(x),
+                               is_weight,
+                               recipe,
+                               {activation, gate, alpha, limit, up_bias},
+                               rounding,
+                               fold,
+                               amax_limit,
+                               info(amax_limit_tensor),
+                               info(offs),
+                               info(sizes)});
              });
   module.def("check_fold",
              [](const Described& data, const Described& scale) { check_fold(info(data), info(scale)); });
@@ -75,7 +96,8 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   module.attr("MAX_GROUPS") = g8::kMaxGroups;
-  module.attr("MAX_NOTED_COLUMNS") = g8::kMaxNotedColumns;
+  module.attr("MAX_AMAX_COLUMNS") = g8::kMaxAmaxColumns;
+  g8::bind_formats(module);
   g8::bind_checks(module);
   g8::bind_planning(module);
 }

@@ -44,11 +44,6 @@ bool is_float(Dtype dtype) {
   return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 || dtype == Dtype::kFloat32;
 }
 
-void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least || value > most)
-    refuse(function, name, " must be from ", least, " to ", most, ", got ", value);
-}
-
 // The rules that recur, for one call whose tensors must share the device of its first.
 class Checker {
  public:
@@ -61,9 +56,10 @@ class Checker {
            device_text(tensor));
   }
 
-  void typed(const char* name, const TensorInfo& tensor, Dtype dtype, const char* dtype_name) const {
+  void typed(const char* name, const TensorInfo& tensor, Dtype dtype) const {
     device(name, tensor);
-    if (tensor.dtype != dtype) refuse(function_, name, " must be ", dtype_name, ", got ", tensor.dtype_name);
+    if (tensor.dtype != dtype)
+      refuse(function_, name, " must be ", name_of(dtype), ", got ", tensor.dtype_name);
   }
 
   void floating(const char* name, Dtype dtype, const char* dtype_name) const {
@@ -126,44 +122,38 @@ class Checker {
   const TensorInfo& first_;
 };
 
-void check_scales(const Checker& check, const GemmCall& call, Recipe recipe) {
-  const bool mx = recipe == Recipe::kMxfp8;
-  const Dtype dtype = mx ? Dtype::kE8m0 : Dtype::kFloat32;
-  const char* dtype_name = mx ? "float8_e8m0fnu" : "float32";
-  check.typed("a_scale", call.a_scale, dtype, dtype_name);
-  check.typed("b_scale", call.b_scale, dtype, dtype_name);
-
-  const Shape a_rows = leading(call.a, 1), groups = leading(call.b, 2);
-  const int64_t n = call.b.size(-2), blocks = ceil_div(call.b.size(-1), mx ? kMxBlock : kBlockwiseBlock);
-  if (mx || recipe == Recipe::kBlockwise) {
-    check.shaped("a_scale", call.a_scale, a_rows.then(blocks));
-    const int64_t blocked_bytes = round_up(n, kBlockedRows) * round_up(blocks, kBlockedColumns);
-    if (mx && groups.then(blocked_bytes).matches(call.b_scale)) return;
-    check.shaped("b_scale", call.b_scale, groups.then(mx ? n : ceil_div(n, kBlockwiseBlock)).then(blocks));
-    return;
+// The scales of `data` in a format, where `data` is [..., rows, K].
+Shape scale_shape(const TensorInfo& data, const Format& format) {
+  switch (format.granularity) {
+    case ScaleGranularity::kTensor: return {};
+    case ScaleGranularity::kMatrix: return leading(data, 2);
+    case ScaleGranularity::kRow: return leading(data, 1);
+    case ScaleGranularity::kBlock:
+      return leading(data, 2)
+          .then(ceil_div(data.size(-2), format.block_rows))
+          .then(ceil_div(data.size(-1), format.block_columns));
   }
-  const bool rowwise = recipe == Recipe::kRowwise;
-  check.shaped("a_scale", call.a_scale, rowwise && call.a_scale.dims > 0 ? a_rows : Shape{});
-  check.shaped("b_scale", call.b_scale, rowwise && !groups.matches(call.b_scale) ? groups.then(n) : groups);
+  throw std::logic_error("grouped_fp8: unknown scale granularity");
 }
 
-Activation activation_named(const char* function, const OptionalName& name) {
-  if (!name) return Activation::kNone;
-  if (name == "relu") return Activation::kRelu;
-  if (name == "relu2") return Activation::kRelu2;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "silu") return Activation::kSilu;
-  if (name == "swiglu") return Activation::kSwiglu;
-  if (name == "geglu") return Activation::kGeglu;
-  if (name == "gpt_oss") return Activation::kGptOss;
-  refuse(function,
-         "activation must be 'relu', 'relu2', 'gelu', 'silu', 'swiglu', 'geglu' or 'gpt_oss', got '", *name,
-         "'");
+void check_scale(const Checker& check, const char* name, const TensorInfo& scale, const TensorInfo& data,
+                 const Recipe& recipe, bool is_weight) {
+  const Format& format = recipe.format(is_weight);
+  check.typed(name, scale, format.scale);
+  // Either operand of a rowwise product may be tensorwise.
+  const Format& tensorwise = recipe_of(RecipeId::kTensorwise).format(is_weight);
+  if (format.granularity == ScaleGranularity::kRow && scale_shape(data, tensorwise).matches(scale)) return;
+  if (is_weight && format.scale == Dtype::kE8m0) {
+    const int64_t blocked_bytes = round_up(data.size(-2), kBlockedRows) *
+                                  round_up(ceil_div(data.size(-1), format.block_columns), kBlockedColumns);
+    if (leading(data, 2).then(blocked_bytes).matches(scale)) return;
+  }
+  check.shaped(name, scale, scale_shape(data, format));
 }
 
 void check_quantize_options(const char* function, const Checker& check, const QuantizeCall& call,
-                            Recipe recipe) {
-  const bool mx = recipe == Recipe::kMxfp8;
+                            const Format& format) {
+  const bool mx = format.scale == Dtype::kE8m0;
   if (!mx && (call.rounding || call.fold)) {
     refuse(function, call.fold ? "fold" : "rounding", " applies to mxfp8 only, got recipe '", call.recipe,
            "'");
@@ -178,67 +168,20 @@ void check_quantize_options(const char* function, const Checker& check, const Qu
     refuse(function, "amax_limit must be positive, got ", *call.amax_limit);
   }
   if (call.amax_limit_tensor) {
-    check.typed("amax_limit_tensor", *call.amax_limit_tensor, Dtype::kFloat32, "float32");
+    check.typed("amax_limit_tensor", *call.amax_limit_tensor, Dtype::kFloat32);
     check.shaped("amax_limit_tensor", *call.amax_limit_tensor, Shape{});
-  }
-  if ((call.offs || call.sizes) && recipe != Recipe::kTensorwise) {
-    refuse(function, "offs and sizes apply to tensorwise only, whose scale spans rows; got recipe '",
-           call.recipe, "'");
   }
 }
 
 }  // namespace
 
-Recipe recipe_named(const char* function, std::string_view name) {
-  if (name == "rowwise") return Recipe::kRowwise;
-  if (name == "tensorwise") return Recipe::kTensorwise;
-  if (name == "blockwise") return Recipe::kBlockwise;
-  if (name == "mxfp8") return Recipe::kMxfp8;
-  refuse(function, "recipe must be 'tensorwise', 'rowwise', 'blockwise' or 'mxfp8', got '", name, "'");
-}
-
-Scaling scaling_for(const char* function, Recipe recipe, bool fast_accum) {
-  if (recipe == Recipe::kTensorwise || recipe == Recipe::kRowwise) {
-    return fast_accum ? Scaling::kRowFast : Scaling::kRowPrecise;
-  }
-  if (fast_accum) {
-    refuse(function, "fast_accum needs tensorwise or rowwise scales, got '",
-           recipe == Recipe::kMxfp8 ? "mxfp8'; fold the operands first" : "blockwise'");
-  }
-  return recipe == Recipe::kMxfp8 ? Scaling::kMx : Scaling::kBlock128;
-}
-
-void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_t groups) {
-  check_range(function, "the number of groups G", groups, 1, kMaxGroups);
-  check_range(function, "M", m, 0, kMaxExtent);
-  check_range(function, "N", n, 1, kMaxExtent);
-  check_range(function, "K", k, 1, kMaxExtent);
-}
-
-Problem problem_named(const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
-                      int64_t groups, Scaling scaling) {
-  check_problem(function, m, n, k, groups);
-  const auto grouped = [&](Grouping grouping) {
-    return Problem{int(m), int(n), int(k), int(groups), grouping, scaling};
-  };
-  if (layout == "stacked") return grouped(Grouping::kOffsets);
-  if (layout == "masked") return grouped(Grouping::kMasked);
-  if (layout == "dense" && groups != 1) refuse(function, "the dense layout has one group, got G = ", groups);
-  if (layout == "batched" || layout == "dense") return grouped(Grouping::kUniform);
-  if (layout != "wgrad") {
-    refuse(function, "layout must be 'stacked', 'masked', 'batched', 'dense' or 'wgrad', got '", layout, "'");
-  }
-  check_range(function, "G times N", groups * n, 1, kMaxExtent);
-  return gradient_problem(m, n, k, groups, scaling == Scaling::kRowFast ? Scaling::kRowPrecise : scaling);
-}
-
 Problem check_gemm(const GemmCall& call) {
   const char* function = "grouped_gemm";
   const TensorInfo &a = call.a, &b = call.b;
   const Checker check(function, "a", a);
-  const Recipe recipe = recipe_named(function, call.recipe);
-  check.typed("a", a, Dtype::kE4m3, "float8_e4m3fn");
-  check.typed("b", b, Dtype::kE4m3, "float8_e4m3fn");
+  const Recipe& recipe = recipe_named(function, call.recipe);
+  check.typed("a", a, recipe.activations.element);
+  check.typed("b", b, recipe.weights.element);
   if (a.dims != 2 && a.dims != 3) refuse(function, "a must be [M, K] or [G, C, K], got shape ", text(a));
   if (b.dims != 3 && (b.dims != 2 || a.dims != 2 || call.offs || call.sizes)) {
     refuse(function, "b must be [G, N, K], or [N, K] with a 2-D a and no groups, got shape ", text(b));
@@ -262,7 +205,8 @@ Problem check_gemm(const GemmCall& call) {
   }
   if (call.sizes) check.shaped("sizes", *call.sizes, leading(b, 2));
 
-  check_scales(check, call, recipe);
+  check_scale(check, "a_scale", call.a_scale, a, recipe, false);
+  check_scale(check, "b_scale", call.b_scale, b, recipe, true);
   if (call.bias) {
     check.device("bias", *call.bias);
     check.floating("bias", call.bias->dtype, call.bias->dtype_name);
@@ -284,19 +228,20 @@ Quantization check_quantize(const QuantizeCall& call) {
   const char* name = call.is_weight ? "w" : "x";
   const TensorInfo& x = call.x;
   const Checker check(function, name, x);
-  const Recipe recipe = recipe_named(function, call.recipe);
+  const Recipe& recipe = recipe_named(function, call.recipe);
   const Activation activation = activation_named(function, call.activation);
+  const Format& format = recipe.format(call.is_weight);
   check.floating(name, x.dtype, x.dtype_name);
   if (call.is_weight ? x.dims != 2 && x.dims != 3 : x.dims < 1) {
     refuse(function, name, " must be ", call.is_weight ? "[G, N, K] or [N, K]" : "[..., K]", ", got shape ",
            text(x));
   }
   if (x.size(-1) < 1) refuse(function, name, " needs a positive last size K, got shape ", text(x));
-  if (is_gated(activation) && x.size(-1) % 2) {
-    refuse(function, "activation '", *call.activation,
+  if (activation.is_gated() && x.size(-1) % 2) {
+    refuse(function, "activation '", *call.activation.name,
            "' halves x's last size, which must be even, got shape ", text(x));
   }
-  check_quantize_options(function, check, call, recipe);
+  check_quantize_options(function, check, call, format);
 
   const Grouping grouping = check.grouping(call.offs, call.sizes);
   int64_t groups = call.offs ? call.offs->size(0) : call.sizes ? call.sizes->size(0) : 1;
@@ -304,14 +249,14 @@ Quantization check_quantize(const QuantizeCall& call) {
     groups = x.dims == 3 ? x.size(0) : 1;
     check_problem(function, 0, x.size(-2), x.size(-1), groups);
   }
-  const int rows = check.rows(x), columns = x.size(-1) / (is_gated(activation) ? 2 : 1);
-  return {recipe, activation, call.rounding == "floor", rows, columns, grouping, int(groups)};
+  const int rows = check.rows(x), columns = x.size(-1) / (activation.is_gated() ? 2 : 1);
+  return {format, call.fold, activation, call.rounding == "floor", rows, columns, grouping, int(groups)};
 }
 
 void check_fold(const TensorInfo& data, const TensorInfo& scale) {
   const Checker check("fold", "data", data);
-  check.typed("data", data, Dtype::kE4m3, "float8_e4m3fn");
-  check.typed("scale", scale, Dtype::kE8m0, "float8_e8m0fnu");
+  check.typed("data", data, Dtype::kE4m3);
+  check.typed("scale", scale, Dtype::kE8m0);
   if (data.dims < 1 || data.size(-1) < 1) refuse("fold", "data must be [..., K], got shape ", text(data));
   check.rows(data);
   if (scale.dims != data.dims || !std::equal(data.sizes, data.sizes + data.dims - 1, scale.sizes) ||
@@ -335,7 +280,7 @@ int check_reblock(const TensorInfo& source, const OptionalInfo& offs, int64_t sl
   const char* function = "to_blocked or from_blocked";
   const Checker check(function, "the scale", source);
   check.matrix(source);
-  check.typed("the scale", source, Dtype::kUint8, "viewed as uint8");
+  check.typed("the scale", source, Dtype::kUint8);
   check_range(function, "the result's rows", rows, 0, kMaxExtent);
   check_range(function, "the result's columns", columns, 0, kMaxExtent);
   check_range(function, "the number of groups G", slabs, 1, kMaxGroups);

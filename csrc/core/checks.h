@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/problem.h"
+#include "core/options.h"
 
 namespace g8 {
 
@@ -20,15 +20,6 @@ struct TensorInfo {
   int64_t size(int dim) const { return sizes[dim < 0 ? dim + dims : dim]; }
 };
 using OptionalInfo = std::optional<TensorInfo>;
-using OptionalName = std::optional<std::string_view>;
-
-Recipe recipe_named(const char* function, std::string_view name);
-Scaling scaling_for(const char* function, Recipe recipe, bool fast_accum);
-void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_t groups);
-
-// A call as users describe it: by a layout's name, and by the forward pass's sizes even for "wgrad".
-Problem problem_named(const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
-                      int64_t groups, Scaling scaling);
 
 struct GemmCall {
   TensorInfo a, b, a_scale, b_scale;
@@ -45,20 +36,24 @@ struct QuantizeCall {
   TensorInfo x;
   bool is_weight;
   std::string_view recipe;
-  OptionalName activation, rounding;
+  ActivationOptions activation;
+  OptionalName rounding;
   bool fold;
   std::optional<double> amax_limit;
   OptionalInfo amax_limit_tensor, offs, sizes;
 };
 
 struct Quantization {
-  Recipe recipe;
+  const Format& format;
+  bool fold;  // an MX result is folded to one scale a row
   Activation activation;
   bool floor;
   int rows;
   int columns;  // of the result
   Grouping grouping;
   int groups;
+
+  const Format& result_format() const { return fold ? format_of(FormatId::kFp8Row) : format; }
 };
 Quantization check_quantize(const QuantizeCall& call);
 

@@ -1,6 +1,7 @@
 // How a wrong argument is reported.
 #pragma once
 
+#include <cstdint>
 #include <sstream>
 #include <stdexcept>
 
@@ -18,6 +19,11 @@ template <class... Parts>
   message << function << ": ";
   (message << ... << parts);
   throw ArgumentError(message.str());
+}
+
+inline void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
+  if (value < least || value > most)
+    refuse(function, name, " must be from ", least, " to ", most, ", got ", value);
 }
 
 }  // namespace g8

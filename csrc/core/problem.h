@@ -1,9 +1,9 @@
-// The vocabulary of a grouped GEMM: recipes, element types, group layouts and sizes.
+// The vocabulary of a grouped GEMM: its kind, group layout and sizes.
 #pragma once
 
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "core/formats.h"
 
 namespace g8 {
 
@@ -12,35 +12,8 @@ inline constexpr int kMaxGroups = 4096;
 inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
 // TMA and vector accesses need bases and row strides that are multiples of this many bytes.
 inline constexpr int kVectorBytes = 16;
-inline constexpr int kBlockwiseBlock = 128;
-inline constexpr int kMxBlock = 32;
 // The widest weight whose column maxima the forward quantizer can hold in one block's registers.
-inline constexpr int kMaxNotedColumns = 16384;
-
-enum class Recipe { kTensorwise, kRowwise, kBlockwise, kMxfp8 };
-
-enum class Scaling {
-#define G8_SCALING(name) name,
-#include "core/scalings.def"
-#undef G8_SCALING
-};
-
-inline constexpr Scaling kScalings[] = {
-#define G8_SCALING(name) Scaling::name,
-#include "core/scalings.def"
-#undef G8_SCALING
-};
-
-enum class Dtype { kOther, kE4m3, kE8m0, kBfloat16, kFloat16, kFloat32, kUint8, kInt32, kInt64 };
-
-G8_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
-
-enum class Activation { kNone, kRelu, kRelu2, kGelu, kSilu, kSwiglu, kGeglu, kGptOss };
-
-G8_HOST_DEVICE constexpr bool is_gated(Activation activation) {
-  return activation == Activation::kSwiglu || activation == Activation::kGeglu ||
-         activation == Activation::kGptOss;
-}
+inline constexpr int kMaxAmaxColumns = 16384;
 
 enum class Grouping {
   kOffsets,  // groups follow one another; a tensor holds their cumulative ends

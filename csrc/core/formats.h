@@ -1,0 +1,80 @@
+// How an operand's elements and scales are stored, and which pair of formats each recipe multiplies.
+#pragma once
+
+#include "core/arithmetic.h"
+
+namespace g8 {
+
+enum class Dtype { kOther, kE4m3, kE8m0, kBfloat16, kFloat16, kFloat32, kUint8, kInt32, kInt64 };
+
+// As torch names them, in the order of Dtype.
+inline constexpr const char* kDtypeNames[] = {
+    "", "float8_e4m3fn", "float8_e8m0fnu", "bfloat16", "float16", "float32", "uint8", "int32", "int64"};
+
+constexpr const char* name_of(Dtype dtype) { return kDtypeNames[static_cast<int>(dtype)]; }
+
+G8_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+// What shares one scale: a whole tensor, each group's matrix, each row, or each block of a matrix.
+enum class ScaleGranularity { kTensor, kMatrix, kRow, kBlock };
+
+// How a GEMM's mainloop applies scales and accumulates.
+enum class Scaling {
+  kRowPrecise,  // one scale a row; the tensor cores' sum moves into float32 every 128 of K
+  kRowFast,     // one scale a row; the whole sum stays in the tensor cores
+  kBlock128,    // float32 scales for each 128 of K
+  kMx,          // e8m0 scales for each 32 of K
+};
+
+enum class FormatId {
+#define G8_FORMAT(id, ...) id,
+#include "core/formats.def"
+};
+
+struct Format {
+  FormatId id;
+  const char* name;
+  Dtype element;
+  int bits;  // of an element
+  Dtype scale;
+  ScaleGranularity granularity;
+  int block_rows;  // under one scale; 0 stands for all of them
+  int block_columns;
+
+  constexpr bool has_blocks() const { return granularity == ScaleGranularity::kBlock; }
+};
+
+inline constexpr Format kFormats[] = {
+#define G8_FORMAT(id, name, element, bits, scale, granularity, ...) \
+  {FormatId::id, name, Dtype::element, bits, Dtype::scale, ScaleGranularity::granularity, __VA_ARGS__},
+#include "core/formats.def"
+};
+
+constexpr const Format& format_of(FormatId id) { return kFormats[static_cast<int>(id)]; }
+
+struct Recipe {
+  const char* name;
+  const Format& activations;
+  const Format& weights;
+  Scaling scaling;  // without fast_accum
+
+  constexpr const Format& format(bool is_weight) const { return is_weight ? weights : activations; }
+};
+
+enum class RecipeId {
+#define G8_RECIPE(id, ...) id,
+#include "core/formats.def"
+};
+
+inline constexpr Recipe kRecipes[] = {
+#define G8_RECIPE(id, name, activations, weights, scaling) \
+  {name, format_of(FormatId::activations), format_of(FormatId::weights), Scaling::scaling},
+#include "core/formats.def"
+};
+
+constexpr const Recipe& recipe_of(RecipeId id) { return kRecipes[static_cast<int>(id)]; }
+
+inline constexpr int kBlockwiseBlock = format_of(FormatId::kFp8Block).block_columns;
+inline constexpr int kMxBlock = format_of(FormatId::kMxfp8).block_columns;
+
+}  // namespace g8
