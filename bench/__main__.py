@@ -13,10 +13,10 @@ import grouped_fp8 as g8
 
 from . import report
 from .bandwidth import race_bandwidth
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, OUR_RECIPES
 from .gemm import race_peers
 from .host import time_host
-from .problems import HERE, ROUTINGS, read_problems, require_kernels
+from .problems import ALL_ROUTINGS, HERE, ROUTINGS, read_problems, require_kernels
 
 PARTS = ("gemm", "bandwidth", "host")
 
@@ -25,9 +25,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--shapes", type=Path, default=HERE / "shapes.csv", help="a file laid out as bench/shapes.csv")
     parser.add_argument("--suites", nargs="+", choices=report.SUITES, default=report.SUITES)
-    parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
+    parser.add_argument("--routing", nargs="+", choices=ALL_ROUTINGS, default=list(ROUTINGS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders to race")
+    parser.add_argument(
+        "--only-ours", dest="only", action="store_const", const=list(OUR_RECIPES), help="no peers, for bench.compare"
+    )
     parser.add_argument("--output", type=Path, help="the JSON file (default: bench/results/<GPU>.json)")
     return parser.parse_args()
 
@@ -69,7 +72,7 @@ def main() -> None:
     output.write_text(json.dumps(results) + "\n")
     print(report.tables(results))
     output.with_suffix(".md").write_text(report.tables(results))
-    if results["gemm"]:
+    if results["gemm"] and "torch_bf16" in names:
         report.plot(results, output.with_suffix(".png"))
 
 

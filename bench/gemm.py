@@ -9,10 +9,8 @@ from grouped_fp8._tools.timing import Graph, race
 from grouped_fp8._tools.workload import MIN_CALLS, Call, make_calls
 
 from .contenders import CONTENDERS, Contender
-from .problems import ROUTINGS, Problem
-
-# Against the unquantized product. Quantizing both operands to e4m3 costs about 0.038.
-_MAX_ERROR = 0.05
+from .problems import ALL_ROUTINGS, Problem
+from .reference import GEMM_ERROR, check
 
 
 class CheckedGraph(Graph):
@@ -24,9 +22,7 @@ class CheckedGraph(Graph):
         for runner in self.runners[1:]:
             runner.run()  # a peer that compiles on first use must not do so during capture
         result = self.runners[0].stacked(self.runners[0].run())
-        error = ((result - reference).norm() / reference.norm()).item()
-        if not error < _MAX_ERROR:
-            raise RuntimeError(f"{name} is wrong on {calls[0].shape}: relative error {error:.3g}")
+        check(f"{name} on {calls[0].shape}", result, reference, GEMM_ERROR)
         super().__init__([runner.run for runner in self.runners])
 
 
@@ -40,7 +36,7 @@ def _read_only_graph(calls: list[Call]) -> tuple[Graph, object]:
 
 
 def race_peers(shape: Problem, routing: str, names: list[str]) -> dict[str, float]:
-    calls = make_calls(shape, ROUTINGS[routing])
+    calls = make_calls(shape, ALL_ROUTINGS[routing])
     reference = expected_result(calls[0], "stacked").float()
     graphs: dict[str, Graph] = {
         name: CheckedGraph(name, CONTENDERS[name], calls, reference)

@@ -48,4 +48,10 @@ def _skewed_routing(shape: Shape, call: int) -> Tensor:
     return route(shape, loads[quantiles][torch.randperm(shape.G, generator=generator)], generator)
 
 
-ROUTINGS: dict[str, Routing] = {"uniform": random_routing, "skewed": _skewed_routing}
+def _hot_routing(shape: Shape, call: int) -> Tensor:
+    """Every row goes to one group, which is another in each call."""
+    return (torch.arange(shape.G) == call % shape.G) * shape.M
+
+
+ROUTINGS: dict[str, Routing] = {"uniform": random_routing, "skewed": _skewed_routing}  # those that run unasked
+ALL_ROUTINGS = ROUTINGS | {"hot": _hot_routing}
