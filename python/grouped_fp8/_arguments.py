@@ -43,7 +43,7 @@ def check_group_count(function: str, name: str, groups: int) -> None:
         raise ValueError(f"{function}: {name} must have from 1 to {MAX_GROUPS} groups, got {groups}")
 
 
-def group_spans(function: str, name: str, values: Sequence[int], rows: int, masked: bool) -> list[tuple[int, int]]:
+def group_bounds(function: str, name: str, values: Sequence[int], rows: int, masked: bool) -> list[tuple[int, int]]:
     """Each group's first and past-the-last row, from offs or sizes on the host. `rows` counts all slabs."""
     sizes = [end - start for start, end in pairwise([0, *values])] if name == "offs" else values
     for group, size in enumerate(sizes):
@@ -73,7 +73,43 @@ def as_group_tensor(
     if not isinstance(values, list | tuple) or not all(isinstance(value, Integral) for value in values):
         raise TypeError(f"{function}: {name} must be an integer tensor or a list of integers, got {values!r:.60}")
     check_group_count(function, name, len(values))
-    group_spans(function, name, values, rows, masked)
+    group_bounds(function, name, values, rows, masked)
     if device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{function}: {name} must be a tensor inside a CUDA graph, got a list")
     return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+
+
+def check_groups(
+    function: str, name: str, x: Tensor, offs: GroupList | None, sizes: GroupList | None, groups: int | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Checks how `offs` or `sizes` divide the rows of `x`, and returns them as tensors.
+
+    `groups` is the number of the weights' groups, if there are weights. Then a 2-D `x` needs one of the two.
+    """
+    if offs is not None and sizes is not None:
+        raise ValueError(f"{function}: pass offs or sizes, not both")
+    given, values = ("offs", offs) if offs is not None else ("sizes", sizes)
+    if values is None and groups is None:
+        return None, None
+    shape = x.shape
+    has_slabs = len(shape) == 3
+    if groups is None and has_slabs:
+        groups = shape[0]
+    if len(shape) != 2 and not (has_slabs and shape[0] == groups):
+        rule = "" if groups is None else f" with G = {groups}"
+        raise ValueError(f"{function}: {name} must be [M, K] or [G, C, K]{rule}, got shape {list(shape)}")
+    if has_slabs and offs is not None:
+        raise ValueError(
+            f"{function}: offs needs {name} as [M, K], got shape {list(shape)}; a [G, C, K] {name} takes sizes"
+        )
+    if values is None:
+        if not has_slabs:
+            raise ValueError(f"{function}: {name} as [M, K] with weight as [G, N, K] needs offs or sizes, got neither")
+        return None, None
+    values = as_group_tensor(function, given, values, x.device, shape[0] * (shape[1] if has_slabs else 1), has_slabs)
+    count = values.shape[0]
+    if groups is not None and count != groups:
+        entry = "end offset" if offs is not None else "size"
+        remedy = "; if it starts with 0, pass offs[1:]" if offs is not None and count == groups + 1 else ""
+        raise ValueError(f"{function}: {given} needs one {entry} per group ({groups}), got {count}{remedy}")
+    return (values, None) if offs is not None else (None, values)

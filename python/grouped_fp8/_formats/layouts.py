@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._arguments import GroupList, as_group_tensor, check_group_count, check_tensor
-from .._ops import forward as _ops
 from .._portable.layout import BLOCKED_COLUMNS, BLOCKED_ROWS
 from .storage import round_up
 

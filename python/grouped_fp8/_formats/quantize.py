@@ -4,9 +4,9 @@ from numbers import Real
 
 from torch import Tensor
 
-from .._arguments import check_device, check_float, check_group_count, check_tensor
-from .._ops import forward as _ops
-from .gates import ACTIVATIONS, GATED
+from .. import _ops
+from .._arguments import GroupList, check_device, check_float, check_group_count, check_groups, check_tensor
+from .gates import ACTIVATIONS, Gate, activation_options, check_gated_width, is_fusable
 from .recipe import Recipe, as_recipe
 from .tensor import QuantizedTensor, wrap
 
@@ -38,25 +38,44 @@ def check_weight_shape(function: str, name: str, shape: tuple[int, ...]) -> None
 
 
 def quantize(
-    x: Tensor, recipe: Recipe | str, *, activation: str | None = None, amax_limit: float | Tensor | None = None
+    x: Tensor,
+    recipe: Recipe | str,
+    *,
+    activation: str | Gate | None = None,
+    amax_limit: float | Tensor | None = None,
+    offs: GroupList | None = None,
+    sizes: GroupList | None = None,
 ) -> QuantizedTensor:
-    """Quantizes activations `[..., K]`.
+    """Quantizes activations to FP8. The result is detached.
 
-    `activation` is applied first, in float32 and in the same kernel; "swiglu" and "geglu" take the first half
-    of the last dimension as the gate, and "gpt_oss" its even entries. `amax_limit` caps the maximum that sets
-    a scale, and larger values saturate.
+    Args:
+        x: `[..., K]` in bfloat16, float16 or float32.
+        recipe: how the result is scaled.
+        activation: applied first, in float32 and in the same kernel. A `Gate`, "swiglu", "geglu" and "gpt_oss"
+            halve K.
+        amax_limit: a number or a one-element tensor. It caps the maximum that sets a float32 scale, and larger
+            values saturate.
+        offs: `[G]` integers, where each group of an `[M, K]` x ends.
+        sizes: `[G]` integers, the rows of each group of an `[M, K]` x, or those in use in each slab of a
+            `[G, C, K]` x. With `offs` or `sizes`, other rows are not read, and the result holds anything there.
+
+    Example:
+        >>> q = g8.quantize(torch.randn(6, 512), "blockwise", activation="swiglu")
+        >>> q.shape, q.scale.shape
+        (torch.Size([6, 256]), torch.Size([6, 2]))
     """
     recipe = as_recipe("quantize", recipe)
     check_tensor("quantize", "x", x)
     check_float("quantize", "x", x.dtype)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"quantize: x must be [..., K] with K positive, got shape {list(x.shape)}")
-    if activation is not None and activation not in tuple(ACTIVATIONS):
-        raise ValueError(f"quantize: activation must be one of {tuple(ACTIVATIONS)}, got {activation!r}")
-    if activation in GATED and x.shape[-1] % 2:
-        raise ValueError(f"quantize: {activation} halves x's last size, which must be even, got {x.shape[-1]}")
+    if activation is not None and not is_fusable(activation):
+        raise ValueError(f"quantize: activation must be one of {tuple(ACTIVATIONS)} or a Gate, got {activation!r}")
+    check_gated_width("quantize", activation, x.shape[-1])
+    offs, sizes = check_groups("quantize", "x", x, offs, sizes)
+    name, *gate = activation_options(activation)
     limits = _split_limit(amax_limit, x, recipe)
-    data, scale = _ops.quantize_activation(x, recipe.name, activation, recipe.rounding, False, *limits)
+    data, scale = _ops.quantize(x, recipe.name, name, recipe.rounding, False, *limits, offs, sizes, *gate)
     return wrap(data, scale, recipe)
 
 

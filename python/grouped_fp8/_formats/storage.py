@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .gates import GATED
 from .recipe import BLOCK, FP8
 
 _ROW_ALIGNMENT = 16  # bytes, for TMA
@@ -59,10 +58,19 @@ def empty_scale(data_shape: Sequence[int], recipe: str, is_weight: bool, device:
 
 
 def empty_quantized(
-    x: Tensor, recipe: str, is_weight: bool, activation: str | None = None, fold: bool = False
+    x: Tensor, recipe: str, is_weight: bool, is_gated: bool = False, fold: bool = False
 ) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:-1], x.shape[-1] // 2 if activation in GATED else x.shape[-1])
+    shape = (*x.shape[:-1], x.shape[-1] // 2 if is_gated else x.shape[-1])
     return empty_data(shape, x.device), empty_scale(shape, "rowwise" if fold else recipe, is_weight, x.device)
+
+
+def empty_dispatched(x: Tensor, x_scale: Tensor | None, rows: int, recipe: str, fold: bool) -> tuple[Tensor, Tensor]:
+    """For `rows` of x's rows. An x that is FP8 already keeps its own kind of scale, whatever the recipe."""
+    stored = "rowwise" if fold else recipe
+    if x_scale is not None and x_scale.ndim < 2:
+        stored = "rowwise" if x_scale.ndim else "tensorwise"
+    shape = (rows, x.shape[1])
+    return empty_data(shape, x.device), empty_scale(shape, stored, False, x.device)
 
 
 def empty_transposed(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._arguments import check_device, check_tensor
-from .._ops import forward as _ops
 from .recipe import FLOATS, FP8, Recipe, as_recipe
 from .scales import dequantize
 from .storage import empty_data, empty_scale, scale_shape

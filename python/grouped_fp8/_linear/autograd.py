@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._formats.recipe import Recipe, kernel_recipe
 from .._formats.tensor import QuantizedTensor, wrap
-from .._ops import backward as _backward_ops
-from .._ops import forward as _ops
 from .operands import (
     Fp8,
     Operand,
@@ -56,16 +55,14 @@ def _in_order(gradient: Tensor, order: tuple[int, ...]) -> Tensor:
     return gradient.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-def _weight_gradient(dy: tuple[Tensor, ...], x: tuple[Tensor, ...], spans: Tensor, rows: int, ctx: Any) -> Tensor:
+def _weight_gradient(dy: tuple[Tensor, ...], x: tuple[Tensor, ...], extents: Tensor, rows: int, ctx: Any) -> Tensor:
     # Swapping the operands writes a transposed weight's gradient in its own order.
     swapped = ctx.weight_order[-1] == 1
     a, b = (x, dy) if swapped else (dy, x)
     if ctx.recipe.wgrad_bf16:
-        gradient = _backward_ops.group_products_bf16(a[0], b[0], spans, ctx.weight_dtype)
+        gradient = _ops.wgrad_gemm_bf16(a[0], b[0], extents, ctx.weight_dtype)
     else:
-        gradient = _backward_ops.group_products(
-            a[0], b[0], a[1], b[1], spans, rows, kernel_recipe(ctx.recipe), ctx.weight_dtype
-        )
+        gradient = _ops.wgrad_gemm(a[0], b[0], a[1], b[1], extents, rows, kernel_recipe(ctx.recipe), ctx.weight_dtype)
     return _in_order(gradient.mT if swapped else gradient, ctx.weight_order)
 
 
@@ -88,18 +85,16 @@ class _GroupedLinear(torch.autograd.Function):
     ) -> Tensor:
         x, weight = _join(x_data, x_scale, x_recipe), _join(weight_data, weight_scale, weight_recipe)
         wants_dx, wants_dw, wants_dbias = wanted
-        spans = (
-            _backward_ops.group_spans(x_data, offs, sizes, group_alignment(recipe)) if wants_dw or wants_dbias else None
-        )
+        extents = _ops.group_extents(x_data, offs, sizes, group_alignment(recipe)) if wants_dw or wants_dbias else None
         kept: tuple[Tensor, ...] = ()
         a = None
-        if wants_dw and spans is not None:
+        if wants_dw and extents is not None:
             is_plain = isinstance(x, Tensor)
             plain = x if isinstance(x, Tensor) else x.dequantize()
             if recipe.wgrad_bf16:
                 kept = (plain.to(torch.bfloat16),)
             else:
-                by_rows, kept = fp8_both_ways(plain, spans, recipe, is_plain)
+                by_rows, kept = fp8_both_ways(plain, extents, recipe, is_plain)
                 a = by_rows if is_plain else None
         a = fp8_activation(x, recipe, offs, sizes) if a is None else a
         b, maxima = fp8_weight_and_maxima(weight, recipe) if wants_dx else (fp8_weight(weight, recipe), None)
@@ -110,30 +105,30 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.bias_dtype, ctx.bias_order = (bias.dtype, _order(bias)) if bias is not None else (None, None)
         # The weight itself, not an FP8 copy: it costs nothing, and FSDP can still free it between the passes.
         for_dx = (weight_data, weight_scale, maxima, offs, sizes) if wants_dx else (None,) * 5
-        ctx.save_for_backward(spans, *for_dx, *kept)
+        ctx.save_for_backward(extents, *for_dx, *kept)
         return _multiply(a, b, offs, sizes, bias, recipe, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("grouped_linear: has no second derivative, so create_graph=True is not supported")
-        spans, weight_data, weight_scale, maxima, offs, sizes, *kept = ctx.saved_tensors
+        extents, weight_data, weight_scale, maxima, offs, sizes, *kept = ctx.saved_tensors
         wants_dx, wants_dw, wants_dbias = ctx.wanted
         recipe = ctx.recipe
         dx = dw = dbias = by_rows = None
         if wants_dw:
             if recipe.wgrad_bf16:
-                dw = _weight_gradient((dy.to(torch.bfloat16),), tuple(kept), spans, row_count(dy), ctx)
+                dw = _weight_gradient((dy.to(torch.bfloat16),), tuple(kept), extents, row_count(dy), ctx)
             else:
-                by_rows, transposed = fp8_both_ways(dy, spans, recipe, wants_dx)
-                dw = _weight_gradient(transposed, tuple(kept), spans, row_count(dy), ctx)
+                by_rows, transposed = fp8_both_ways(dy, extents, recipe, wants_dx)
+                dw = _weight_gradient(transposed, tuple(kept), extents, row_count(dy), ctx)
                 del transposed
         if wants_dx:
             a = fp8_activation(dy, recipe, offs, sizes) if by_rows is None else by_rows
             b = fp8_transposed_weight(_join(weight_data, weight_scale, ctx.weight_recipe), recipe, maxima)
             dx = _in_order(_multiply(a, b, offs, sizes, None, recipe, ctx.x_dtype), ctx.x_order)
         if wants_dbias:
-            dbias = _in_order(_backward_ops.group_sums(dy, spans).to(ctx.bias_dtype), ctx.bias_order)
+            dbias = _in_order(_ops.group_sums(dy, extents).to(ctx.bias_dtype), ctx.bias_order)
         return (dx, dw, dbias, *[None] * 9)
 
 

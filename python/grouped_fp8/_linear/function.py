@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from .._arguments import GroupList, as_group_tensor, check_beside, check_device, check_float
+from .. import _ops
+from .._arguments import GroupList, check_beside, check_device, check_float, check_groups
 from .._formats.quantize import check_weight_shape
 from .._formats.recipe import BLOCK, Recipe, kernel_recipe
 from .._formats.tensor import QuantizedTensor, wrap
-from .._ops import forward as _ops
 from .autograd import differentiable_linear
 from .operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, needs_grad
 
 _NAME = "grouped_linear"
 
 
-def _check_groups(
+def _check_layout(
     x: Tensor, weight: Tensor, offs: GroupList | None, sizes: GroupList | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Checks that the shapes and groups form one of the four layouts."""
@@ -25,30 +25,12 @@ def _check_groups(
             f"{_NAME}: x and weight must end in the same K, got shapes {list(shape)} and {list(weight_shape)}; "
             "weights are [G, N, K]"
         )
-    if offs is not None and sizes is not None:
-        raise ValueError(f"{_NAME}: pass offs or sizes, not both")
-    name, values = ("offs", offs) if offs is not None else ("sizes", sizes)
-    if len(weight_shape) == 2:
-        if values is not None:
-            raise ValueError(f"{_NAME}: {name} needs weight as [G, N, K], got shape {list(weight_shape)}")
-        return None, None
-
-    groups, has_slabs = weight_shape[0], len(shape) == 3
-    if len(shape) != 2 and not (has_slabs and shape[0] == groups):
-        raise ValueError(f"{_NAME}: x must be [M, K] or [G, C, K] with G = {groups}, got shape {list(shape)}")
-    if has_slabs and offs is not None:
-        raise ValueError(f"{_NAME}: offs needs x as [M, K], got shape {list(shape)}; a [G, C, K] x takes sizes")
-    if values is None:
-        if not has_slabs:
-            raise ValueError(f"{_NAME}: x as [M, K] with weight as [G, N, K] needs offs or sizes, got neither")
-        return None, None
-    values = as_group_tensor(_NAME, name, values, x.device, shape[0] * (shape[1] if has_slabs else 1), has_slabs)
-    count = values.shape[0]
-    if count != groups:
-        entry = "end offset" if offs is not None else "size"
-        remedy = "; if it starts with 0, pass offs[1:]" if offs is not None and count == groups + 1 else ""
-        raise ValueError(f"{_NAME}: {name} needs one {entry} per group ({groups}), got {count}{remedy}")
-    return (values, None) if offs is not None else (None, values)
+    if len(weight_shape) == 3:
+        return check_groups(_NAME, "x", x, offs, sizes, weight_shape[0])
+    if offs is not None or sizes is not None:
+        name = "offs" if offs is not None else "sizes"
+        raise ValueError(f"{_NAME}: {name} needs weight as [G, N, K], got shape {list(weight_shape)}")
+    return None, None
 
 
 def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand, device_type: str) -> torch.dtype:
@@ -103,7 +85,7 @@ def grouped_linear(
     recipe = choose_recipe(_NAME, recipe, weight, x)
     check_recipe(_NAME, "x", x, recipe, False)
     check_recipe(_NAME, "weight", weight, recipe, True)
-    offs, sizes = _check_groups(x_data, weight_data, offs, sizes)
+    offs, sizes = _check_layout(x_data, weight_data, offs, sizes)
     if bias is not None:
         check_beside(_NAME, "bias", bias, weight_data.shape[:-1], device)
     if out is not None:

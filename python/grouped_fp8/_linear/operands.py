@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._arguments import check_float
 from .._core import MAX_AMAX_COLUMNS
 from .._formats.blocked_cache import as_read_fastest
 from .._formats.recipe import BLOCK, Recipe, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
 from .._formats.tensor import QuantizedTensor
-from .._ops import backward as _backward_ops
-from .._ops import forward as _ops
 from .._ops.library import SM100_REQUESTED
 
 Operand = Tensor | QuantizedTensor
@@ -74,9 +73,7 @@ def _per_group(data: Tensor, scale: Tensor) -> Fp8:
 def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
     if isinstance(x, QuantizedTensor):
         return _as_held(x, recipe)
-    if recipe.name == "tensorwise":
-        return _ops.quantize_activation(x, recipe.name, offs=offs, sizes=sizes)
-    return _ops.quantize_activation(x, recipe.name, None, recipe.rounding, recipe.fold)
+    return _ops.quantize(x, recipe.name, None, recipe.rounding, recipe.fold, None, None, offs, sizes)
 
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
@@ -85,7 +82,7 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
             return weight.data, as_read_fastest(weight.scale)
         return _per_group(*_as_held(weight, recipe))
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
-        return _quantize_transposed_weight(weight.mT, None, recipe)
+        return _quantize_transposed_weight(weight.mT, recipe)
     return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
 
 
@@ -93,7 +90,7 @@ def fp8_weight_and_maxima(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor 
     """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
     by_rows = recipe.name == "rowwise" or recipe.fold
     if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_AMAX_COLUMNS:
-        data, scale, maxima = _backward_ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
+        data, scale, maxima = _ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
         return (data, scale), maxima
     return fp8_weight(weight, recipe), None
 
@@ -101,21 +98,27 @@ def fp8_weight_and_maxima(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor 
 def fp8_transposed_weight(weight: Operand, recipe: Recipe, maxima: Tensor | None) -> Fp8:
     """`[G, N, K]` quantized along N, as `[G, K, N]`."""
     if isinstance(weight, QuantizedTensor):
-        return _quantize_transposed_weight(*_per_group(weight.data, weight.scale), recipe)
+        return _quantize_transposed_weight(
+            weight.data, recipe, _per_group(weight.data, weight.scale)[1], weight.recipe.name
+        )
     if maxima is not None:
-        return _quantize_transposed_weight(weight, None, recipe, maxima)
+        return _quantize_transposed_weight(weight, recipe, maxima=maxima)
     return fp8_weight(weight.mT, recipe)
 
 
 def _quantize_transposed_weight(
-    weight: Tensor, held_scale: Tensor | None, recipe: Recipe, maxima: Tensor | None = None
+    weight: Tensor,
+    recipe: Recipe,
+    x_scale: Tensor | None = None,
+    x_recipe: str | None = None,
+    maxima: Tensor | None = None,
 ) -> Fp8:
     groups, rows, columns = weight.shape
     padded = round_up(rows, _STAGE)
-    spans = _backward_ops.group_spans(weight, None, None, _STAGE)
-    _, _, data, scale = _backward_ops.quantize_transposed(
+    extents = _ops.group_extents(weight, None, None, _STAGE)
+    _, _, data, scale = _ops.quantize_transposed(
         weight,
-        spans,
+        extents,
         recipe.name,
         recipe.rounding,
         recipe.fold,
@@ -123,7 +126,8 @@ def _quantize_transposed_weight(
         groups * padded,
         True,
         False,
-        held_scale,
+        x_scale,
+        x_recipe,
         maxima,
     )
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
@@ -143,11 +147,11 @@ def row_count(x: Tensor) -> int:
     return x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
 
 
-def fp8_both_ways(x: Tensor, spans: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8, Fp8]:
+def fp8_both_ways(x: Tensor, extents: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8, Fp8]:
     """An activation quantized along its rows, if `with_rows`, and its transpose along each group's."""
     alignment = group_alignment(recipe)
-    padded_rows = round_up(row_count(x) + spans.shape[0] * (alignment - 1), _STAGE)
-    data, scale, transposed, transposed_scale = _backward_ops.quantize_transposed(
-        x, spans, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows
+    padded_rows = round_up(row_count(x) + extents.shape[0] * (alignment - 1), _STAGE)
+    data, scale, transposed, transposed_scale = _ops.quantize_transposed(
+        x, extents, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows
     )
     return (data, scale), (transposed, transposed_scale)

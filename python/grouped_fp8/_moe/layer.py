@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._arguments import check_beside, check_device, check_float, check_tensor
-from .._formats.gates import ACTIVATIONS, GATED
+from .._formats.gates import ACTIVATIONS, is_gated
 from .._formats.quantize import check_weight_shape
 from .._formats.recipe import Recipe
 from .._linear.function import grouped_linear
 from .._linear.operands import Operand, check_recipe, choose_recipe, data_of, fp8_weight, needs_grad
-from .._ops import moe as _moe_ops
-from .._portable.moe import by_row
+from .._portable.moe import token_of_row
 
 _NAME = "moe"
 Activation = str | Callable[[Tensor], Tensor]
@@ -22,8 +22,8 @@ Activation = str | Callable[[Tensor], Tensor]
 
 def _carry(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:
     if to_rows:
-        return _moe_ops.sum_picked(source, *by_row(slot_of_row, row_of_slot.shape[1], weights))
-    return _moe_ops.sum_picked(source, row_of_slot, weights)
+        return _ops.gather_sum(source, *token_of_row(slot_of_row, row_of_slot.shape[1], weights))
+    return _ops.gather_sum(source, row_of_slot, weights)
 
 
 class _Carry(torch.autograd.Function):
@@ -47,7 +47,7 @@ class _Carry(torch.autograd.Function):
             source_grad = _carry(grad, weights, row_of_slot, slot_of_row, not ctx.to_rows)
         if source is not None:
             rows, tokens = (grad, source) if ctx.to_rows else (source, grad)
-            weights_grad = _moe_ops.dot_picked(rows, row_of_slot, tokens).to(weights.dtype)
+            weights_grad = _ops.gather_dot(rows, row_of_slot, tokens).to(weights.dtype)
         return source_grad, weights_grad, None, None, None
 
 
@@ -73,11 +73,11 @@ class Experts:
         if is_recorded or len(self.ups) > 1 or not isinstance(activation, str):
             return self._step_by_step(x, expert_ids, expert_weights, weight_input)
         up, down = (*fp8_weight(self.ups[0], recipe), self.bias_up), (*fp8_weight(self.down, recipe), self.bias_down)
-        options = (activation, recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum)
-        return _moe_ops.layer(x, expert_ids, expert_weights, weight_input, *up, *down, *options)
+        options = (recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum, activation, None, 1.0, None, 0.0)
+        return _ops.moe_layer(x, None, expert_ids, expert_weights, None, weight_input, *up, *down, *options, x.dtype)
 
     def _step_by_step(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
-        offs, row_of_slot, slot_of_row = _moe_ops.route(expert_ids, self.down.shape[0])
+        offs, row_of_slot, slot_of_row = _ops.route(expert_ids, self.down.shape[0])
         weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
 
         def linear(rows: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
@@ -124,7 +124,7 @@ def _check_weights(x: Tensor, w_up: Operand, w_down: Operand, activation: Activa
             f"{_NAME}: with H = {x.shape[1]}, w_up must be [G, width, H] and w_down [G, H, I], got shapes "
             f"{list(w_up.shape)} and {list(w_down.shape)}"
         )
-    if isinstance(activation, str) and width != (needed := 2 * inner if activation in GATED else inner):
+    if isinstance(activation, str) and width != (needed := 2 * inner if is_gated(activation) else inner):
         raise ValueError(f"{_NAME}: under {activation} with I = {inner}, w_up needs {needed} rows a group, got {width}")
 
 

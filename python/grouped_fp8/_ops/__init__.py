@@ -1,1 +1,33 @@
-"""Loading the library; the operators' schemas and fake kernels."""
+"""The operators under torch.ops.grouped_fp8. Importing this package defines them and loads their CUDA kernels."""
+
+import torch
+
+from . import backward, forward, moe  # noqa: F401
+from .library import load_kernels
+
+load_kernels()
+
+# Resolved once, because looking an overload up on each call costs host time.
+grouped_gemm = torch.ops.grouped_fp8.grouped_gemm.default
+grouped_gemm_out = torch.ops.grouped_fp8.grouped_gemm_out.default
+quantize = torch.ops.grouped_fp8.quantize.default
+quantize_weight = torch.ops.grouped_fp8.quantize_weight.default
+fold = torch.ops.grouped_fp8.fold.default
+repad = torch.ops.grouped_fp8._repad.default
+reblock = torch.ops.grouped_fp8._reblock.default
+
+group_extents = torch.ops.grouped_fp8._group_extents.default
+quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
+quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
+wgrad_gemm = torch.ops.grouped_fp8._wgrad_gemm.default
+wgrad_gemm_bf16 = torch.ops.grouped_fp8._wgrad_gemm_bf16.default
+pad_columns = torch.ops.grouped_fp8._pad_columns.default
+group_sums = torch.ops.grouped_fp8._group_sums.default
+
+route = torch.ops.grouped_fp8._route.default
+dispatch = torch.ops.grouped_fp8._dispatch.default
+gather_sum = torch.ops.grouped_fp8._gather_sum.default
+gather_sum_out = torch.ops.grouped_fp8._gather_sum_out.default
+gather_dot = torch.ops.grouped_fp8._gather_dot.default
+moe_layer = torch.ops.grouped_fp8._moe.default
+moe_layer_out = torch.ops.grouped_fp8._moe_out.default

@@ -5,25 +5,25 @@ from torch import Tensor
 
 from .._formats.storage import empty_quantized, empty_transposed
 from .._portable import backward
-from .forward import define
+from .definition import define
 
 
-@define("_group_spans(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_spans)
+@define("_group_extents(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_extents)
 def _(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
-    """A row for each group, laid out as GroupSpan in csrc/core/schedule.h."""
+    """A row for each group, laid out as GroupExtent in csrc/core/schedule.h."""
     listed = offs if offs is not None else sizes
     return x.new_empty(listed.shape[0] if listed is not None else x.shape[0], 4, dtype=torch.int32)
 
 
 @define(
-    "_quantize_transposed(Tensor x, Tensor spans, str recipe, str? rounding, bool fold, int alignment, "
-    "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? held_scale=None, Tensor? column_maxima=None) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "_quantize_transposed(Tensor x, Tensor extents, str recipe, str? rounding, bool fold, int alignment, "
+    "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? x_scale=None, str? x_recipe=None, "
+    "Tensor? column_amax=None) -> (Tensor, Tensor, Tensor, Tensor)",
     backward.quantize_transposed,
 )
 def _(
     x: Tensor,
-    spans: Tensor,
+    extents: Tensor,
     recipe: str,
     rounding: str | None,
     fold: bool,
@@ -31,11 +31,12 @@ def _(
     padded_rows: int,
     is_weight: bool,
     with_rows: bool,
-    held_scale: Tensor | None = None,
-    column_maxima: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    x_recipe: str | None = None,
+    column_amax: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Quantizes each group along its rows and along its columns. With `held_scale`, x is an FP8 weight."""
-    return empty_transposed(x, spans.shape[0], recipe, fold, padded_rows, with_rows)
+    """Quantizes each group along its rows and along its columns. With `x_scale`, x is a weight in `x_recipe`."""
+    return empty_transposed(x, extents.shape[0], recipe, fold, padded_rows, with_rows)
 
 
 @define(
@@ -43,53 +44,44 @@ def _(
     backward.quantize_trainable,
 )
 def _(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """A weight with one scale a row, and the `column_maxima` that quantizing its transpose can start from."""
+    """A weight with one scale a row, and the `column_amax` that quantizing its transpose can start from."""
     return *empty_quantized(w, "rowwise", True), w.new_empty(w.shape[0], w.shape[2], dtype=torch.float32)
 
 
 @define(
-    "_group_products(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor spans, SymInt rows, str recipe, "
+    "_wgrad_gemm(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor extents, SymInt rows, str recipe, "
     "ScalarType out_dtype) -> Tensor",
-    backward.group_products,
+    backward.wgrad_gemm,
 )
 def _(
     a: Tensor,
     b: Tensor,
     a_scale: Tensor,
     b_scale: Tensor,
-    spans: Tensor,
+    extents: Tensor,
     rows: int,
     recipe: str,
     out_dtype: torch.dtype,
 ) -> Tensor:
     """a @ b^T over each group's columns of two transposed copies, which `rows` rows went into."""
-    return a.new_empty(spans.shape[0], a.shape[0], b.shape[0], dtype=out_dtype)
+    return a.new_empty(extents.shape[0], a.shape[0], b.shape[0], dtype=out_dtype)
 
 
 @define(
-    "_group_products_bf16(Tensor a, Tensor b, Tensor spans, ScalarType out_dtype) -> Tensor",
-    backward.group_products_bf16,
+    "_wgrad_gemm_bf16(Tensor a, Tensor b, Tensor extents, ScalarType out_dtype) -> Tensor",
+    backward.wgrad_gemm_bf16,
 )
-def _(a: Tensor, b: Tensor, spans: Tensor, out_dtype: torch.dtype) -> Tensor:
+def _(a: Tensor, b: Tensor, extents: Tensor, out_dtype: torch.dtype) -> Tensor:
     """a^T @ b over each group's rows of two bfloat16 tensors."""
-    return a.new_empty(spans.shape[0], a.shape[-1], b.shape[-1], dtype=out_dtype)
+    return a.new_empty(extents.shape[0], a.shape[-1], b.shape[-1], dtype=out_dtype)
 
 
-@define("_pad_columns(Tensor source, Tensor spans, int alignment, SymInt columns) -> Tensor", backward.pad_columns)
-def _(source: Tensor, spans: Tensor, alignment: int, columns: int) -> Tensor:
+@define("_pad_columns(Tensor source, Tensor extents, int alignment, SymInt columns) -> Tensor", backward.pad_columns)
+def _(source: Tensor, extents: Tensor, alignment: int, columns: int) -> Tensor:
     """Lays out the groups of a matrix of bytes, which run along its columns, as in a transposed copy."""
     return source.new_empty(source.shape[0], columns)
 
 
-@define("_group_sums(Tensor x, Tensor spans) -> Tensor", backward.group_sums)
-def _(x: Tensor, spans: Tensor) -> Tensor:
-    return x.new_empty(spans.shape[0], x.shape[-1], dtype=torch.float32)
-
-
-group_spans = torch.ops.grouped_fp8._group_spans.default
-quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
-quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
-group_products = torch.ops.grouped_fp8._group_products.default
-group_products_bf16 = torch.ops.grouped_fp8._group_products_bf16.default
-pad_columns = torch.ops.grouped_fp8._pad_columns.default
-group_sums = torch.ops.grouped_fp8._group_sums.default
+@define("_group_sums(Tensor x, Tensor extents) -> Tensor", backward.group_sums)
+def _(x: Tensor, extents: Tensor) -> Tensor:
+    return x.new_empty(extents.shape[0], x.shape[-1], dtype=torch.float32)

@@ -1,39 +1,14 @@
-"""The operators under torch.ops.grouped_fp8: their schemas, fake kernels and portable kernels.
+"""The public operators, and the private ones behind the layout functions."""
 
-The CUDA library registers its own kernels on top. On a GPU that it has none for, it hands each call to the
-operator's `_portable_` twin.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._formats.gates import is_gated
 from .._formats.storage import empty_quantized
 from .._portable import gemm, layout, quantize
-from .._portable.common import as_kernel
-from .library import load_kernels
-
-_library = torch.library.Library("grouped_fp8", "DEF")
-
-
-def define(
-    schema: str, portable: Callable[..., Any], differentiable: bool = False
-) -> Callable[[Callable[..., Any]], None]:
-    """Decorates an operator's fake kernel."""
-    name = schema.partition("(")[0]
-
-    def register(fake: Callable[..., Any]) -> None:
-        for prefix in ("", "_portable_"):
-            _library.define(prefix + schema, tags=[torch.Tag.pt2_compliant_tag])
-            _library.impl(prefix + name, as_kernel(portable), "CompositeExplicitAutograd")
-            torch.library.register_fake(f"grouped_fp8::{prefix}{name}", fake, lib=_library)
-            if prefix or not differentiable:
-                _library.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
-
-    return register
-
+from .definition import LIBRARY, define
 
 _GEMM = (
     "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? offs, str recipe, "
@@ -64,14 +39,24 @@ def _(*args: Any) -> None:
 
 @define(
     "quantize(Tensor x, str recipe, str? activation=None, str? rounding=None, bool fold=False, "
-    "float? amax_limit=None, Tensor? amax_limit_tensor=None, Tensor? offs=None, Tensor? sizes=None) "
-    "-> (Tensor, Tensor)",
+    "float? amax_limit=None, Tensor? amax_limit_tensor=None, Tensor? offs=None, Tensor? sizes=None, "
+    "str? gate=None, float alpha=1.0, float? limit=None, float up_bias=0.0) -> (Tensor, Tensor)",
     quantize.quantize,
 )
 def _(
-    x: Tensor, recipe: str, activation: str | None = None, rounding: str | None = None, fold: bool = False, *rest: Any
+    x: Tensor,
+    recipe: str,
+    activation: str | None = None,
+    rounding: str | None = None,
+    fold: bool = False,
+    amax_limit: float | None = None,
+    amax_limit_tensor: Tensor | None = None,
+    offs: Tensor | None = None,
+    sizes: Tensor | None = None,
+    gate: str | None = None,
+    *gate_options: float | None,
 ) -> tuple[Tensor, Tensor]:
-    return empty_quantized(x, recipe, False, activation, fold)
+    return empty_quantized(x, recipe, False, gate is not None or is_gated(activation), fold)
 
 
 @define(
@@ -114,17 +99,8 @@ def _save_repad(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _repad_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    repad = torch.ops.grouped_fp8._repad.default
     return repad(grad, *ctx.saved_tensors, ctx.alignment, ctx.rows, not ctx.pad)[0], None, None, None, None
 
 
-torch.library.register_autograd("grouped_fp8::_repad", _repad_backward, setup_context=_save_repad, lib=_library)
-load_kernels()
-
-# Resolved once: looking an overload up on each call costs host time.
-grouped_gemm = torch.ops.grouped_fp8.grouped_gemm.default
-grouped_gemm_out = torch.ops.grouped_fp8.grouped_gemm_out.default
-quantize_activation = torch.ops.grouped_fp8.quantize.default
-quantize_weight = torch.ops.grouped_fp8.quantize_weight.default
-fold = torch.ops.grouped_fp8.fold.default
-repad = torch.ops.grouped_fp8._repad.default
-reblock = torch.ops.grouped_fp8._reblock.default
+torch.library.register_autograd("grouped_fp8::_repad", _repad_backward, setup_context=_save_repad, lib=LIBRARY)

@@ -12,7 +12,7 @@ from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
 
 
-def group_spans(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
+def group_extents(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
     groups = row_groups("grouped_linear", x, offs, sizes)
     padded, squares = (groups.counts + alignment - 1) // alignment * alignment, (groups.counts + 127) // 128
     return torch.stack(
@@ -20,17 +20,17 @@ def group_spans(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment:
     ).int()
 
 
-def _rows_and_columns(spans: Tensor) -> tuple[Groups, Groups]:
+def _rows_and_columns(extents: Tensor) -> tuple[Groups, Groups]:
     """The groups in a tensor, and in its transposed copy."""
-    first_rows, counts, first_columns, _ = spans.long().T
+    first_rows, counts, first_columns, _ = extents.long().T
     return Groups(first_rows, counts.clamp_min(0), counts[0] >= 0), Groups(
         first_columns, counts.clamp_min(0), counts[0] >= 0
     )
 
 
-def _padded(rows: Tensor, spans: Tensor, length: int) -> tuple[Tensor, Tensor]:
+def _padded(rows: Tensor, extents: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """The rows where the transposed copy has its columns, and each one's group."""
-    by_rows, by_columns = _rows_and_columns(spans)
+    by_rows, by_columns = _rows_and_columns(extents)
     group, offset, inside = by_columns.locate(length)
     return take(rows, by_rows.starts[group] + offset, inside), group
 
@@ -42,7 +42,7 @@ def _group_maxima(integers: Tensor, group: Tensor, groups: int) -> Tensor:
 
 def quantize_transposed(
     x: Tensor,
-    spans: Tensor,
+    extents: Tensor,
     recipe: str,
     rounding: str | None,
     fold: bool,
@@ -50,30 +50,32 @@ def quantize_transposed(
     padded_rows: int,
     is_weight: bool,
     with_rows: bool,
-    held_scale: Tensor | None = None,
-    column_maxima: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    x_recipe: str | None = None,
+    column_amax: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    results = empty_transposed(x, len(spans), recipe, fold, padded_rows, with_rows)
-    if held_scale is not None:
-        held = "mxfp8" if held_scale.element_size() == 1 else "blockwise" if held_scale.ndim == 3 else "rowwise"
-        x = dequantize(x, held_scale, held)
+    results = empty_transposed(x, len(extents), recipe, fold, padded_rows, with_rows)
+    if x_scale is not None:
+        if x_recipe is None:
+            raise ValueError("_quantize_transposed: x_scale needs x_recipe, got None")
+        x = dequantize(x, x_scale, x_recipe)
     rows = x.flatten(0, -2).float()
     if with_rows:
-        used = _rows_and_columns(spans)[0].locate(len(rows))[2]
+        used = _rows_and_columns(extents)[0].locate(len(rows))[2]
         data, scale = quantize(rows.where(used[:, None], 0).view(x.shape), recipe, None, rounding, fold)
         results[0].copy_(data), results[1].copy_(scale)
 
-    padded, group = _padded(rows, spans, padded_rows)
+    padded, group = _padded(rows, extents, padded_rows)
     if recipe not in BLOCK:
         # As integers, NaN sorts above every other magnitude.
-        amax = _group_maxima(padded.abs().view(torch.int32), group, len(spans))
+        amax = _group_maxima(padded.abs().view(torch.int32), group, len(extents))
         scale = float_scale((amax.amax(1, keepdim=True) if recipe == "tensorwise" else amax).view(torch.float32))
         store(results[2:], (padded * scale.reciprocal()[group]).T, scale)
         return results
     data, scale = (quantize_weight if is_weight else quantize)(padded.T, recipe, rounding=rounding)
     if fold:
         block_group = group[:: BLOCK[recipe]]
-        line_scale = e8m0_to_float(_group_maxima(scale.view(torch.uint8).T.int(), block_group, len(spans)).byte())
+        line_scale = e8m0_to_float(_group_maxima(scale.view(torch.uint8).T.int(), block_group, len(extents)).byte())
         store(results[2:], data.float() * (spread(scale, data.shape, recipe) / line_scale[group].T), line_scale)
     else:
         if len(scale) != len(data):
@@ -86,8 +88,8 @@ def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool)
     return *quantize_weight(w, recipe, rounding, fold), w.abs().amax(1).float().contiguous()
 
 
-def pad_columns(source: Tensor, spans: Tensor, alignment: int, columns: int) -> Tensor:
-    return _padded(source.T, spans, columns)[0].T.contiguous()
+def pad_columns(source: Tensor, extents: Tensor, alignment: int, columns: int) -> Tensor:
+    return _padded(source.T, extents, columns)[0].T.contiguous()
 
 
 def _summed(groups: Groups, total: int, compute: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -102,17 +104,17 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return a.T @ b
 
 
-def group_products(
+def wgrad_gemm(
     a: Tensor,
     b: Tensor,
     a_scale: Tensor,
     b_scale: Tensor,
-    spans: Tensor,
+    extents: Tensor,
     rows: int,
     recipe: str,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    groups = _rows_and_columns(spans)[1]
+    groups = _rows_and_columns(extents)[1]
     if recipe in BLOCK:
         return _summed(groups, rows, _product, dequantize(a, a_scale, recipe).T, dequantize(b, b_scale, recipe).T).to(
             out_dtype
@@ -121,11 +123,11 @@ def group_products(
     return (_summed(groups, rows, _product, a.T, b.T) * b_scale[:, None] * a_scale[..., None]).to(out_dtype)
 
 
-def group_products_bf16(a: Tensor, b: Tensor, spans: Tensor, out_dtype: torch.dtype) -> Tensor:
+def wgrad_gemm_bf16(a: Tensor, b: Tensor, extents: Tensor, out_dtype: torch.dtype) -> Tensor:
     a, b = a.flatten(0, -2), b.flatten(0, -2)
-    return _summed(_rows_and_columns(spans)[0], len(a), _product, a, b).to(out_dtype)
+    return _summed(_rows_and_columns(extents)[0], len(a), _product, a, b).to(out_dtype)
 
 
-def group_sums(x: Tensor, spans: Tensor) -> Tensor:
+def group_sums(x: Tensor, extents: Tensor) -> Tensor:
     x = x.flatten(0, -2)
-    return _summed(_rows_and_columns(spans)[0], len(x), lambda rows: rows.sum(0), x)
+    return _summed(_rows_and_columns(extents)[0], len(x), lambda rows: rows.sum(0), x)

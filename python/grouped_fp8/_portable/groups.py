@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._arguments import group_spans
+from .._arguments import group_bounds
 from .._formats.storage import ceil_div
 
 
@@ -78,7 +78,7 @@ def even_groups(groups: int, rows: int, device: torch.device) -> Groups:
 def read_groups(function: str, name: str, values: Tensor, rows: int, masked: bool = False) -> Groups:
     """From offs or sizes. Bad values raise on the CPU."""
     if values.is_cpu:
-        group_spans(function, name, values.tolist(), rows, masked)
+        group_bounds(function, name, values.tolist(), rows, masked)
     available = rows // len(values) if masked else rows
     values = values.long().clamp(-1, available + 1)
     counts = values.diff(prepend=values.new_zeros(1)) if name == "offs" else values

@@ -1,15 +1,22 @@
-"""Routing, and the sums and dot products of picked rows."""
+"""Routing, moving rows between token order and expert order, and the whole layer."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.storage import empty_dispatched
 from .gemm import grouped_gemm
+from .groups import take
 from .quantize import quantize
 
 
-def route(expert_ids: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+def route(expert_ids: Tensor, groups: int, expert_map: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     ids = expert_ids.flatten()
+    if expert_map is not None:
+        is_mapped = (ids >= 0) & (ids < len(expert_map))
+        ids = take(expert_map, ids, is_mapped).where(is_mapped, -1)
     is_routed = (ids >= 0) & (ids < groups)
     ordered, slots = ids.where(is_routed, groups).sort(stable=True)
     ends = torch.searchsorted(ordered, torch.arange(groups, device=ids.device), right=True)
@@ -17,49 +24,91 @@ def route(expert_ids: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends.int(), rows.int(), slots.where(ordered < groups, -1).int()
 
 
-def _picked(rows: Tensor, index: Tensor) -> Tensor:
+def _gathered(rows: Tensor, index: Tensor) -> Tensor:
     """In float32. Where `index` is negative, the values are arbitrary."""
     return rows[index.clamp_min(0)].float() if len(rows) else rows.new_zeros(*index.shape, rows.shape[1]).float()
 
 
-def sum_picked(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
-    picked = _picked(rows, index) if weights is None else _picked(rows, index) * weights[..., None].float()
-    return picked.where(index[..., None] >= 0, 0).sum(1).to(rows.dtype).contiguous()
+def gather_sum(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+    terms = _gathered(rows, index) if weights is None else _gathered(rows, index) * weights[..., None].float()
+    return terms.where(index[..., None] >= 0, 0).contiguous().sum(1).to(rows.dtype)
 
 
-def dot_picked(rows: Tensor, index: Tensor, others: Tensor) -> Tensor:
-    return (_picked(rows, index) * others[:, None].float()).sum(-1).where(index >= 0, 0).contiguous()
+def gather_sum_out(out: Tensor, rows: Tensor, index: Tensor, weights: Tensor | None) -> None:
+    out.copy_(gather_sum(rows, index, weights))
 
 
-def by_row(slot_of_row: Tensor, picks: int, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The index and weights with which `sum_picked` gives each row its token."""
+def gather_dot(rows: Tensor, index: Tensor, others: Tensor) -> Tensor:
+    return (_gathered(rows, index) * others[:, None].float()).sum(-1).where(index >= 0, 0).contiguous()
+
+
+def token_of_row(slot_of_row: Tensor, picks: int, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The index and weights with which `gather_sum` gives each row its token."""
     slots = slot_of_row[:, None]
     return slots // max(picks, 1), None if weights is None else weights.flatten()[slots.clamp_min(0)]
 
 
+def dispatch(
+    x: Tensor,
+    x_scale: Tensor | None,
+    expert_ids: Tensor,
+    expert_map: Tensor | None,
+    input_weights: Tensor | None,
+    groups: int,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    routing = route(expert_ids, groups, expert_map)
+    tokens, weights = token_of_row(routing[2], expert_ids.shape[1], input_weights)
+    if x_scale is None:
+        return *quantize(gather_sum(x.float(), tokens, weights), recipe, None, rounding, fold), *routing
+    if input_weights is not None:
+        raise ValueError("_dispatch: input_weights needs a plain x, got one with x_scale")
+    data, scale = empty_dispatched(x, x_scale, len(tokens), recipe, fold)
+    index, is_used = tokens[:, 0], tokens[:, 0] >= 0
+    data.copy_(take(x, index, is_used))
+    scale.copy_(take(x_scale, index, is_used) if x_scale.ndim else x_scale)
+    return data, scale, *routing
+
+
 def layer(
     x: Tensor,
+    x_scale: Tensor | None,
     expert_ids: Tensor,
     expert_weights: Tensor,
+    expert_map: Tensor | None,
     weight_input: bool,
-    up: Tensor,
+    w_up: Tensor,
     up_scale: Tensor,
-    up_bias: Tensor | None,
-    down: Tensor,
+    bias_up: Tensor | None,
+    w_down: Tensor,
     down_scale: Tensor,
-    down_bias: Tensor | None,
-    activation: str,
+    bias_down: Tensor | None,
     recipe: str,
     rounding: str | None,
     fold: bool,
     fast_accum: bool,
+    activation: str,
+    gate: str | None,
+    alpha: float,
+    limit: float | None,
+    up_bias: float,
+    dtype: torch.dtype,
 ) -> Tensor:
-    offs, row_of_slot, slot_of_row = route(expert_ids, len(up))
     weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
     scaling = kernel_recipe(Recipe(recipe, fold=fold))
-    rows = sum_picked(x.float(), *by_row(slot_of_row, expert_ids.shape[1], weights_in))
-    data, scale = quantize(rows, recipe, None, rounding, fold)
-    rows = grouped_gemm(data, up, scale, up_scale, offs, scaling, None, up_bias, fast_accum, x.dtype)
-    data, scale = quantize(rows, recipe, activation, rounding, fold)
-    rows = grouped_gemm(data, down, scale, down_scale, offs, scaling, None, down_bias, fast_accum, x.dtype)
-    return sum_picked(rows, row_of_slot, weights_out)
+    data, scale, offs, row_of_slot, _ = dispatch(
+        x, x_scale, expert_ids, expert_map, weights_in, len(w_up), recipe, rounding, fold
+    )
+    rows = grouped_gemm(data, w_up, scale, up_scale, offs, scaling, None, bias_up, fast_accum, dtype)
+    data, scale = quantize(
+        rows, recipe, activation, rounding, fold, offs=offs, gate=gate, alpha=alpha, limit=limit, up_bias=up_bias
+    )
+    rows = grouped_gemm(data, w_down, scale, down_scale, offs, scaling, None, bias_down, fast_accum, dtype)
+    return gather_sum(rows, row_of_slot, weights_out)
+
+
+def layer_out(out: Tensor, *arguments: Any) -> None:
+    with_dtype: tuple[Any, ...] = (*arguments, out.dtype)
+    out.copy_(layer(*with_dtype))

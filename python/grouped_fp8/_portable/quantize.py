@@ -1,11 +1,14 @@
 """The quantizers. Without an activation they give the same bits as the CUDA kernels."""
 
+import math
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .. import _core
-from .._formats.gates import ACTIVATIONS
+from .._formats.gates import ACTIVATIONS, Gate, GateFunction
 from .._formats.recipe import BLOCK, FP8
 from .._formats.scales import E8M0_NAN, e8m0_to_float, spread
 from .._formats.storage import empty_quantized, round_up
@@ -69,14 +72,25 @@ def quantize(
     amax_limit_tensor: Tensor | None = None,
     offs: Tensor | None = None,
     sizes: Tensor | None = None,
+    gate: str | None = None,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_bias: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    tensors = map(describe, (amax_limit_tensor, offs, sizes))
-    _core.check_quantize(describe(x), False, recipe, activation, rounding, fold, amax_limit, *tensors, None, 1, None, 0)
-    x = ACTIVATIONS[activation](x.float()) if activation else x.float()
+    options = (activation, rounding, fold, amax_limit, *map(describe, (amax_limit_tensor, offs, sizes)))
+    _core.check_quantize(describe(x), False, recipe, *options, gate, alpha, limit, up_bias)
+    x = x.float()
+    if gate is not None:
+        function = cast(GateFunction, activation)
+        x = Gate(function, alpha=alpha, limit=limit, up_bias=up_bias, interleaved=gate == "interleaved")(x)
+    elif activation is not None:
+        x = ACTIVATIONS[activation](x)
+    if offs is not None or sizes is not None:
+        is_used = row_groups("quantize", x, offs, sizes).locate(math.prod(x.shape[:-1]))[2]
+        x = x.where(is_used.view(*x.shape[:-1], 1), 0)
     amax = _amax(x, recipe, False)
     if recipe == "tensorwise":
-        used = row_groups("quantize", x, offs, sizes).locate(amax.numel())[2]
-        amax = functional.pad(amax.flatten().where(used, 0), (0, 1)).amax()
+        amax = functional.pad(amax.flatten(), (0, 1)).amax()
     scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax, amax_limit, amax_limit_tensor)
     return _scale_into_fp8(x, scale, recipe, False, fold)
 

@@ -6,13 +6,12 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .. import _core
+from .. import _core, _ops
 from .._formats.recipe import Recipe, kernel_recipe
 from .._formats.storage import ceil_div
 from .._formats.tensor import wrap
 from .._linear.function import grouped_linear
 from .._linear.operands import fp8_both_ways, group_alignment
-from .._ops import backward as _backward_ops
 from .._planning.plan import override, problem_for, target_gpu
 from .shapes import Shape
 from .timing import Graph, Queued, race
@@ -51,10 +50,10 @@ def _forward(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
 
 def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:
     x, dy = call.operands.x, call.operands.dy
-    spans = _backward_ops.group_spans(x, call.offs, None, group_alignment(recipe))
+    spans = _ops.group_extents(x, call.offs, None, group_alignment(recipe))
     (a, a_scale), (b, b_scale) = (fp8_both_ways(operand, spans, recipe, False)[1] for operand in (dy, x))
     operands = (a, b, a_scale, b_scale, spans, len(x), kernel_recipe(recipe), torch.bfloat16)
-    return partial(_backward_ops.group_products, *operands)
+    return partial(_ops.wgrad_gemm, *operands)
 
 
 def runner(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from .. import _ops
 from .._arguments import as_group_tensor, check_device, check_float, check_tensor
 from .._formats.layouts import from_blocked
 from .._formats.recipe import BLOCK, FP8
 from .._formats.storage import ceil_div, round_up
 from .._formats.tensor import QuantizedTensor
 from .._linear.function import grouped_linear
-from .._ops import backward as _backward_ops
 
 _MX_BLOCK = BLOCK["mxfp8"]
 _STAGE = 128  # a weight gradient's kernel reads groups that start on these
@@ -72,9 +72,9 @@ def by_columns(
     columns = round_up(depth + len(offs) * (_STAGE - 1), _STAGE)
 
     def padded(matrices: tuple[Tensor, ...], ends: Tensor, block: int) -> tuple[Tensor, list[Tensor]]:
-        spans = _backward_ops.group_spans(matrices[0].T, ends, None, _STAGE // block)
+        spans = _ops.group_extents(matrices[0].T, ends, None, _STAGE // block)
         arguments = (spans, _STAGE // block, columns // block)
-        return spans, [_backward_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
+        return spans, [_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
 
     if recipe == "mxfp8":
         if offs.is_cpu and (offs % _MX_BLOCK).any():
@@ -86,4 +86,4 @@ def by_columns(
     else:
         first, second = (scale.contiguous() for scale in scales)
     spans, (a, b) = padded(operands, offs, 1)
-    return _backward_ops.group_products(a.view(FP8), b.view(FP8), first, second, spans, depth, recipe, dtype)
+    return _ops.wgrad_gemm(a.view(FP8), b.view(FP8), first, second, spans, depth, recipe, dtype)

@@ -1,0 +1,53 @@
+"""Defining an operator from its schema, its portable kernel and its fake kernel.
+
+The CUDA library registers its own kernels on top. On a GPU that it has none for, it hands each call to the
+operator's `_portable_` twin.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._portable.common import as_kernel
+
+LIBRARY = torch.library.Library("grouped_fp8", "DEF")
+
+
+def _refusing_mixed_meta(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta operand sends a call to the fake kernel, whose result on a real device would be unwritten memory."""
+
+    def checked(*args: Any) -> Any:
+        is_meta = [argument.is_meta for argument in args if isinstance(argument, Tensor)]
+        if any(is_meta) and not all(is_meta):
+            schema = getattr(torch.ops.grouped_fp8, name).default._schema
+            empty = [
+                parameter.name
+                for parameter, argument in zip(schema.arguments, args, strict=False)
+                if isinstance(argument, Tensor) and argument.is_meta
+            ]
+            raise ValueError(
+                f"{name}: tensors must share one device, got {', '.join(empty)} on the meta device beside real "
+                "ones; load offloaded weights first"
+            )
+        return fake(*args)
+
+    return checked
+
+
+def define(
+    schema: str, portable: Callable[..., Any], differentiable: bool = False
+) -> Callable[[Callable[..., Any]], None]:
+    """Decorates an operator's fake kernel."""
+    name = schema.partition("(")[0]
+
+    def register(fake: Callable[..., Any]) -> None:
+        for prefix in ("", "_portable_"):
+            LIBRARY.define(prefix + schema, tags=[torch.Tag.pt2_compliant_tag])
+            LIBRARY.impl(prefix + name, as_kernel(portable), "CompositeExplicitAutograd")
+            torch.library.register_fake(f"grouped_fp8::{prefix}{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
+            if prefix or not differentiable:
+                LIBRARY.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
+
+    return register
