@@ -16,14 +16,14 @@ _CALLS = 300  # few enough that the launch queue never fills
 _ROUNDS = 15
 
 
-def _microseconds(call: Callable[[], object]) -> float:
+def host_microseconds(call: Callable[[], object], calls: int = _CALLS) -> float:
     samples = []
     for _ in range(_ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(_CALLS):
+        for _ in range(calls):
             call()
-        samples.append((time.perf_counter() - start) / _CALLS * 1e6)
+        samples.append((time.perf_counter() - start) / calls * 1e6)
     return round(statistics.median(samples), 2)
 
 
@@ -39,4 +39,4 @@ def time_host(names: list[str]) -> dict[str, float]:
     for name in ("torch_fast", "mslk"):
         if name in names and (runner := CONTENDERS[name].prepare(call)):
             calls[name] = runner.run
-    return {name: _microseconds(function) for name, function in calls.items()}
+    return {name: host_microseconds(function) for name, function in calls.items()}

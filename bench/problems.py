@@ -40,12 +40,16 @@ def _real_routings() -> list[Tensor]:
         return [torch.tensor([float(n) for n in row["rows_per_expert"].split()]) for row in csv.DictReader(file)]
 
 
-def _skewed_routing(shape: Shape, call: int) -> Tensor:
-    """Stretches a real layer's spread of loads over G groups, in a new order."""
-    generator = torch.Generator().manual_seed(call)
+def skewed_loads(groups: int, call: int, generator: torch.Generator) -> Tensor:
+    """Stretches a real layer's spread of loads over the groups, in a new order."""
     loads = _real_routings()[call % len(_real_routings())].sort().values
-    quantiles = ((torch.arange(shape.G) + 0.5) * len(loads) / shape.G).long()
-    return route(shape, loads[quantiles][torch.randperm(shape.G, generator=generator)], generator)
+    quantiles = ((torch.arange(groups) + 0.5) * len(loads) / groups).long()
+    return loads[quantiles][torch.randperm(groups, generator=generator)]
+
+
+def _skewed_routing(shape: Shape, call: int) -> Tensor:
+    generator = torch.Generator().manual_seed(call)
+    return route(shape, skewed_loads(shape.G, call, generator), generator)
 
 
 def _hot_routing(shape: Shape, call: int) -> Tensor:

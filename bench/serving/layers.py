@@ -1,0 +1,118 @@
+"""The layers that are raced, their weights and inputs, and our own contenders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import grouped_fp8 as g8
+
+from .. import reference
+from ..problems import skewed_loads
+
+TOKENS = (1, 16, 128, 1024, 8192)
+ROUTINGS = ("uniform", "skewed")
+ACTIVATIONS = {"swiglu": reference.swiglu, "gpt_oss": reference.gpt_oss}
+RECIPES = {
+    "rowwise": g8.Recipe("rowwise"),
+    "blockwise": g8.Recipe("blockwise"),
+    "fast": g8.Recipe("rowwise", fast_accum=True),
+    "tensorwise": g8.Recipe("tensorwise"),
+    "mxfp8": g8.Recipe("mxfp8"),
+}
+
+Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, expert ids and routing weights, to the layer's result
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    activation: str = "swiglu"
+
+
+LAYERS = {
+    layer.name: layer
+    for layer in (
+        Layer("qwen3-30b", 128, 8, 2048, 768),
+        Layer("deepseek-v3-tp8", 256, 8, 7168, 256),
+        Layer("mixtral-tp2", 8, 2, 4096, 7168),
+        Layer("gpt-oss-20b", 32, 4, 2880, 2880, "gpt_oss"),
+    )
+}
+
+
+class Weights:
+    """One layer's random BF16 weights, and the forms that contenders make of them."""
+
+    def __init__(self, layer: Layer, device: str = "cuda") -> None:
+        self.layer, self.device = layer, torch.device(device)
+        self._quantized: dict[str, list[g8.QuantizedTensor]] = {}
+        self.peer_forms: dict[str, Any] = {}  # kept here, so that they are freed with the layer
+
+    @cached_property
+    def plain(self) -> list[Tensor]:
+        """Up and down."""
+        G, H, inner = self.layer.experts, self.layer.hidden, self.layer.intermediate
+        with self.device:
+            return [reference.random_values(G, N, K, std=K**-0.5) for N, K in ((2 * inner, H), (H, inner))]
+
+    def quantized(self, recipe: str) -> list[g8.QuantizedTensor]:
+        if recipe not in self._quantized:
+            self._quantized[recipe] = [g8.quantize_weight(weight, recipe) for weight in self.plain]
+        return self._quantized[recipe]
+
+
+class Batch:
+    """The inputs of the calls in one graph. Each call has its own routing, so that its weights are not in L2."""
+
+    def __init__(self, weights: Weights, tokens: int) -> None:
+        self.weights, layer = weights, weights.layer
+        self.calls = 16 if tokens < 16 else 8 if tokens <= 128 else 4 if tokens <= 1024 else 2
+        with weights.device:
+            self.x = reference.random_values(tokens, layer.hidden)
+            self.ids = [torch.empty(tokens, layer.top_k, dtype=torch.int32) for _ in range(self.calls)]
+            self.scores = [torch.randn(tokens, layer.top_k).softmax(1) for _ in range(self.calls)]
+        self.route("uniform")
+
+    def route(self, routing: str) -> None:
+        """Draws new picks in place, so that graphs need no second capture. Every run draws the same ones."""
+        layer = self.weights.layer
+        for call, ids in enumerate(self.ids):
+            generator = torch.Generator().manual_seed(call)
+            loads = skewed_loads(layer.experts, call, generator) if routing == "skewed" else torch.ones(layer.experts)
+            ids.copy_(loads.expand(len(ids), -1).multinomial(layer.top_k, generator=generator))
+
+    def inputs(self, call: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.x, self.ids[call], self.scores[call]
+
+    def expected(self, call: int) -> Tensor:
+        (up, down), activation = self.weights.plain, ACTIVATIONS[self.weights.layer.activation]
+        return reference.layer_result(self.x, up, down, self.ids[call], self.scores[call], activation)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`name` is the library and the weights' format, joined by "_". Of one name's variants, the fastest counts."""
+
+    name: str
+    build: Callable[[Weights], Forward]
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.variant})" if self.variant else self.name
+
+
+def _ours(recipe: g8.Recipe, weights: Weights) -> Forward:
+    (up, down), activation = weights.quantized(recipe.name), weights.layer.activation
+    return lambda x, ids, scores: g8.moe(x, up, down, ids, scores, activation=activation, recipe=recipe)
+
+
+def our_contenders(recipes: list[str]) -> list[Contender]:
+    return [Contender(f"ours_{name}", partial(_ours, RECIPES[name])) for name in recipes]

@@ -1,0 +1,82 @@
+"""Fills the peers' compilation caches from many processes, and learns which peers run here."""
+
+import gc
+import multiprocessing
+import queue
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..layers import Batch, Contender, Layer, Weights
+
+Key = tuple[str, int, str]  # the layer, the tokens and the contender with its variant
+
+# Slowest to compile first, so that no worker is left with a long task at the end.
+_NAMES = (
+    *("triton_blockwise", "triton_rowwise", "humming_blockwise", "humming_rowwise"),
+    *("deepgemm_blockwise", "cutlass_rowwise", "triton_bf16"),
+)
+
+
+def contenders(layer: Layer, tokens: int) -> list[Contender]:
+    from . import humming_layers, vllm_layers  # slow, so the workers are started first
+
+    return [*vllm_layers.contenders(layer, tokens), *humming_layers.contenders(layer, tokens)]
+
+
+def _run_once(layer: Layer, name: str, sizes: Iterable[int], outcomes: Any) -> None:
+    weights = Weights(layer)
+    for tokens in sizes:
+        batch = Batch(weights, tokens)
+        for contender in (each for each in contenders(layer, tokens) if each.name == name):
+            key = layer.name, tokens, str(contender)
+            try:
+                contender.build(weights)(*batch.inputs(0))
+                torch.cuda.synchronize()
+                outcomes.put((key, None))
+            except Exception as error:
+                print(*key, traceback.format_exc(limit=-4), file=sys.stderr)
+                outcomes.put((key, f"{type(error).__name__}: {error}"))
+                torch.cuda.synchronize()  # raises if the context is lost, which leaves the tasks to other workers
+        torch.cuda.empty_cache()
+
+
+@torch.no_grad()
+def _work(tasks: Any, sizes: list[int], outcomes: Any) -> None:
+    from .vllm_layers import session
+
+    for layer, name in iter(tasks.get, None):
+        with session(torch.device("cuda", torch.cuda.current_device())):
+            _run_once(layer, name, sizes, outcomes)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def warm(layers: list[Layer], sizes: list[int], processes: int, seconds: float) -> dict[Key, str | None]:
+    """For each peer that was reached in time, None if it ran and otherwise its error."""
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
+    tasks, outcomes = context.Queue(), context.Queue()
+    for task in [(layer, name) for name in _NAMES for layer in layers] + [None] * processes:
+        tasks.put(task)
+    workers = [context.Process(target=_work, args=(tasks, sizes, outcomes)) for _ in range(processes)]
+    found: dict[Key, str | None] = {}
+    try:
+        for worker in workers:
+            worker.start()
+        total = sum(len(contenders(layer, tokens)) for layer in layers for tokens in sizes)
+        while len(found) < total and time.monotonic() < deadline:
+            is_done = not any(worker.is_alive() for worker in workers)
+            try:
+                found.update([outcomes.get(timeout=0.2)])
+            except queue.Empty:
+                if is_done:
+                    break
+    finally:
+        for worker in filter(lambda worker: worker.is_alive(), workers):
+            worker.kill()
+            worker.join()
+    return found
