@@ -9,9 +9,10 @@ from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._formats.quantize import quantize, quantize_weight
 from ._formats.recipe import Recipe
 from ._formats.tensor import QuantizedTensor
+from ._linear.cache import WeightCache
 from ._linear.function import grouped_linear
 from ._linear.module import GroupedLinear
-from ._moe.layer import moe
+from ._moe.functions import experts, moe
 from ._ops.library import backend
 from ._planning.plan import Plan, configs, override, plan
 from ._planning.tuning import load_from_environment as _load_from_environment
@@ -25,9 +26,11 @@ __all__ = [
     "Plan",
     "QuantizedTensor",
     "Recipe",
+    "WeightCache",
     "backend",
     "compat",
     "configs",
+    "experts",
     "from_blocked",
     "grouped_linear",
     "load_tuning",

@@ -13,9 +13,10 @@ from ._formats.recipe import FLOATS
 GroupList = Tensor | Sequence[int]
 
 
-def check_tensor(function: str, name: str, value: object) -> None:
+def check_tensor(function: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{function}: {name} must be a Tensor, got {type(value).__name__}")
+    return value
 
 
 def check_float(function: str, name: str, dtype: torch.dtype) -> None:
@@ -30,12 +31,21 @@ def check_device(function: str, name: str, tensor: Tensor, device: torch.device)
         raise ValueError(f"{function}: {name} must be on the input's device ({device}), got {tensor.device}")
 
 
-def check_beside(function: str, name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_tensor(function, name, tensor)
+def check_like(function: str, name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Checks that `tensor` is a plain float tensor of this shape, on this device."""
+    tensor = check_tensor(function, name, tensor)
     check_float(function, name, tensor.dtype)
     check_device(function, name, tensor, device)
     if tensor.shape != shape:
         raise ValueError(f"{function}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    return tensor
+
+
+def check_integers(function: str, name: str, tensor: Tensor, device: torch.device) -> None:
+    check_tensor(function, name, tensor)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{function}: {name} must be int32 or int64, got {tensor.dtype}")
+    check_device(function, name, tensor, device)
 
 
 def check_group_count(function: str, name: str, groups: int) -> None:
@@ -63,11 +73,9 @@ def as_group_tensor(
 ) -> Tensor:
     """Checks offs or sizes without reading a tensor's values, and moves a list to the device."""
     if isinstance(values, Tensor):
-        if values.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{function}: {name} must be int32 or int64, got {values.dtype}")
+        check_integers(function, name, values, device)
         if values.ndim != 1:
             raise ValueError(f"{function}: {name} must be 1-D, got shape {list(values.shape)}")
-        check_device(function, name, values, device)
         check_group_count(function, name, values.shape[0])
         return values
     if not isinstance(values, list | tuple) or not all(isinstance(value, Integral) for value in values):

@@ -29,6 +29,25 @@ ACTIVATIONS = {
 }
 
 
+GATE_FUNCTIONS = {
+    "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: x * (x > 0),
+}
+
+
+def activated(x, activation):
+    """By a name, or by the fields of a Gate."""
+    if isinstance(activation, str):
+        return ACTIVATIONS[activation](x)
+    gate, up = (x[..., 0::2], x[..., 1::2]) if activation.interleaved else x.chunk(2, -1)
+    limit = activation.limit or math.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.up_bias
+    if activation.function == "silu":
+        return gate * torch.sigmoid(activation.alpha * gate) * up
+    return GATE_FUNCTIONS[activation.function](gate) * up
+
+
 def _e4m3_value(byte):
     exponent, mantissa = byte >> 3 & 15, byte & 7
     magnitude = (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9

@@ -26,6 +26,9 @@ def everything(x, w, offs, sizes, ids):
     return [
         *results,
         g8.moe(x, w, w, ids, x[:, :2], activation="relu"),
+        g8.moe(g8.quantize(x, "blockwise"), (w, w), w, ids, x[:, :2], expert_map=sizes % 4, out=x + 0),
+        g8.experts(x, (w, w), w, offs, row_weights=x[:, 0]),
+        g8.experts(x.view(3, 50, 64), w, w, sizes=sizes, activation="relu", out=x.view(3, 50, 64) + 0),
         g8.quantize(x, "rowwise", amax_limit=1.0).dequantize(),
         g8.unpad_groups(g8.pad_groups(x, offs)[0], offs, 32, 150),
         g8.from_blocked(g8.to_blocked(scale, offs), scale.shape, offs),

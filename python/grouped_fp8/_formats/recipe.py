@@ -1,9 +1,11 @@
 """How tensors are scaled, and the options that go with each way."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import torch
 
+RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]
 NAMES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
 BLOCK = {"blockwise": 128, "mxfp8": 32}
 FP8 = torch.float8_e4m3fn
@@ -52,6 +54,7 @@ class Recipe:
 Recipe.__module__ = "grouped_fp8"
 torch.serialization.add_safe_globals([Recipe])
 
+RecipeLike = Recipe | str
 _DEFAULTS = {name: Recipe(name) for name in NAMES}
 
 
@@ -68,3 +71,8 @@ def as_recipe(function: str, recipe: Recipe | str) -> Recipe:
 def kernel_recipe(recipe: Recipe) -> str:
     """The scales that the GEMM sees. Its rowwise form takes tensorwise scales too."""
     return recipe.name if recipe.name in BLOCK and not recipe.fold else "rowwise"
+
+
+def stored_recipe(recipe: Recipe, fold: bool) -> Recipe:
+    """The recipe whose format a tensor in `recipe` has after any folding."""
+    return _DEFAULTS["rowwise"] if fold and recipe.name == "mxfp8" else recipe

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from .. import _ops
-from .._arguments import GroupList, check_beside, check_device, check_float, check_groups
+from .._arguments import GroupList, check_device, check_float, check_groups, check_like
 from .._formats.quantize import check_weight_shape
-from .._formats.recipe import BLOCK, Recipe, kernel_recipe
+from .._formats.recipe import BLOCK, Recipe
 from .._formats.tensor import QuantizedTensor, wrap
-from .autograd import differentiable_linear
-from .operands import Operand, check_recipe, choose_recipe, data_of, fp8_activation, fp8_weight, needs_grad
+from .._ops.autograd import check_out_is_not_recorded
+from .autograd import linear
+from .cache import WeightCache, check_cache
+from .operands import Operand, check_recipe, choose_recipe, data_of
 
 _NAME = "grouped_linear"
 
@@ -65,6 +66,7 @@ def grouped_linear(
     recipe: Recipe | str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    cache: WeightCache | None = None,
 ) -> Tensor:
     """Multiplies each group of `x`'s rows by the transpose of that group's weight, in FP8.
 
@@ -87,30 +89,19 @@ def grouped_linear(
     check_recipe(_NAME, "weight", weight, recipe, True)
     offs, sizes = _check_layout(x_data, weight_data, offs, sizes)
     if bias is not None:
-        check_beside(_NAME, "bias", bias, weight_data.shape[:-1], device)
+        check_like(_NAME, "bias", bias, weight_data.shape[:-1], device)
     if out is not None:
-        check_beside(_NAME, "out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
+        check_like(_NAME, "out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
     out_dtype = _choose_dtype(out_dtype, out, x, device.type)
-    is_recorded = needs_grad(x, weight, bias, out)
-    if is_recorded and out is not None:
-        raise ValueError(f"{_NAME}: out= does not support autograd, but an argument requires grad; use torch.no_grad()")
+    check_cache(_NAME, cache)
+    if out is not None:
+        check_out_is_not_recorded(_NAME, x, weight, bias, out)
 
     if weight_data.ndim == 2 and x_data.ndim != 2:
         shape = (*x_data.shape[:-1], weight_data.shape[0])
         rows_out = out.view(-1, shape[-1]) if out is not None and out.is_contiguous() else None
-        result = grouped_linear(_as_rows(x), weight, bias=bias, recipe=recipe, out_dtype=out_dtype, out=rows_out)
+        result = linear(_NAME, _as_rows(x), weight, None, None, bias, recipe, out_dtype, cache, rows_out)
         if out is None:
             return result.view(shape)
         return out if rows_out is not None else out.copy_(result.view(shape))
-
-    if is_recorded:
-        return differentiable_linear(x, weight, offs, sizes, bias, recipe, out_dtype)
-    a, a_scale = fp8_activation(x, recipe, offs, sizes)
-    b, b_scale = fp8_weight(weight, recipe)
-    arguments = (a, b, a_scale, b_scale, offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum)
-    if out is None:
-        return _ops.grouped_gemm(*arguments, out_dtype)
-    _ops.grouped_gemm_out(out, *arguments)
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(out)  # so that a graph which saved `out` notices the write
-    return out
+    return linear(_NAME, x, weight, offs, sizes, bias, recipe, out_dtype, cache, out)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from .. import _ops
@@ -52,15 +51,7 @@ def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_
         raise ValueError(f"{function}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
 
 
-def needs_grad(*values: Operand | None) -> bool:
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
-                return True
-    return False
-
-
-def _as_held(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
+def _prequantized(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
     if recipe.fold and operand.recipe.name == "mxfp8":
         return _ops.fold(operand.data, operand.scale)
     return operand.data, operand.scale
@@ -72,7 +63,7 @@ def _per_group(data: Tensor, scale: Tensor) -> Fp8:
 
 def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
     if isinstance(x, QuantizedTensor):
-        return _as_held(x, recipe)
+        return _prequantized(x, recipe)
     return _ops.quantize(x, recipe.name, None, recipe.rounding, recipe.fold, None, None, offs, sizes)
 
 
@@ -80,30 +71,34 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     if isinstance(weight, QuantizedTensor):
         if SM100_REQUESTED and kernel_recipe(recipe) == "mxfp8":
             return weight.data, as_read_fastest(weight.scale)
-        return _per_group(*_as_held(weight, recipe))
+        return _per_group(*_prequantized(weight, recipe))
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
         return _quantize_transposed_weight(weight.mT, recipe)
     return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
 
 
-def fp8_weight_and_maxima(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
+def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
     """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
     by_rows = recipe.name == "rowwise" or recipe.fold
     if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_AMAX_COLUMNS:
-        data, scale, maxima = _ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
-        return (data, scale), maxima
+        data, scale, column_amax = _ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
+        return (data, scale), column_amax
     return fp8_weight(weight, recipe), None
 
 
-def fp8_transposed_weight(weight: Operand, recipe: Recipe, maxima: Tensor | None) -> Fp8:
+def fp8_transposed_weight(weight: Operand, recipe: Recipe, column_amax: Tensor | None = None) -> Fp8:
     """`[G, N, K]` quantized along N, as `[G, K, N]`."""
     if isinstance(weight, QuantizedTensor):
         return _quantize_transposed_weight(
             weight.data, recipe, _per_group(weight.data, weight.scale)[1], weight.recipe.name
         )
-    if maxima is not None:
-        return _quantize_transposed_weight(weight, recipe, maxima=maxima)
+    if column_amax is not None:
+        return _quantize_transposed_weight(weight, recipe, column_amax=column_amax)
     return fp8_weight(weight.mT, recipe)
+
+
+def dgrad_weight(grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None) -> Fp8:
+    return fp8_transposed_weight(weight, recipe, column_amax)
 
 
 def _quantize_transposed_weight(
@@ -111,7 +106,7 @@ def _quantize_transposed_weight(
     recipe: Recipe,
     x_scale: Tensor | None = None,
     x_recipe: str | None = None,
-    maxima: Tensor | None = None,
+    column_amax: Tensor | None = None,
 ) -> Fp8:
     groups, rows, columns = weight.shape
     padded = round_up(rows, _STAGE)
@@ -128,7 +123,7 @@ def _quantize_transposed_weight(
         False,
         x_scale,
         x_recipe,
-        maxima,
+        column_amax,
     )
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
     if kernel_recipe(recipe) not in BLOCK:

@@ -1,6 +1,9 @@
-"""A whole layer of experts: route, activate, multiply and combine."""
+"""The expert layer, as steps over the operators.
 
-from collections.abc import Callable, Sequence
+There is one forward pass. The GEMMs always read what the fused quantizers wrote. When autograd records, the plain
+values that those stand for are computed as well, but only gradients are made from them.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,151 +11,139 @@ import torch
 from torch import Tensor
 
 from .. import _ops
-from .._arguments import check_beside, check_device, check_float, check_tensor
-from .._formats.gates import ACTIVATIONS, is_gated
-from .._formats.quantize import check_weight_shape
-from .._formats.recipe import Recipe
-from .._linear.function import grouped_linear
-from .._linear.operands import Operand, check_recipe, choose_recipe, data_of, fp8_weight, needs_grad
-from .._portable.moe import token_of_row
-
-_NAME = "moe"
-Activation = str | Callable[[Tensor], Tensor]
-
-
-def _carry(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:
-    if to_rows:
-        return _ops.gather_sum(source, *token_of_row(slot_of_row, row_of_slot.shape[1], weights))
-    return _ops.gather_sum(source, row_of_slot, weights)
-
-
-class _Carry(torch.autograd.Function):
-    """Copies tokens to their rows, or sums rows into their tokens. Each is the other's gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool
-    ) -> Tensor:
-        ctx.to_rows = to_rows
-        ctx.save_for_backward(source if ctx.needs_input_grad[1] else None, weights, row_of_slot, slot_of_row)
-        return _carry(source, weights, row_of_slot, slot_of_row, to_rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("moe: has no second derivative, so create_graph=True is not supported")
-        source, weights, row_of_slot, slot_of_row = ctx.saved_tensors
-        source_grad = weights_grad = None
-        if ctx.needs_input_grad[0]:
-            source_grad = _carry(grad, weights, row_of_slot, slot_of_row, not ctx.to_rows)
-        if source is not None:
-            rows, tokens = (grad, source) if ctx.to_rows else (source, grad)
-            weights_grad = _ops.gather_dot(rows, row_of_slot, tokens).to(weights.dtype)
-        return source_grad, weights_grad, None, None, None
-
-
-def _carried(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:
-    carry = _Carry.apply if needs_grad(source, weights) else _carry
-    return carry(source, weights, row_of_slot, slot_of_row, to_rows)
+from .._arguments import check_like
+from .._formats.gates import activation_options, as_function
+from .._formats.recipe import Recipe, stored_recipe
+from .._formats.tensor import QuantizedTensor, wrap
+from .._linear.autograd import linear
+from .._linear.cache import WeightCache, cached_weight
+from .._linear.operands import Fp8, Operand, fp8_activation, fp8_weight
+from .._ops.autograd import check_out_is_not_recorded, guard_export, is_recorded, written
+from .permute import permute
 
 
 @dataclass
-class Experts:
-    """Checked weights. A checkpoint that scales gate and up apart may give two `ups`, with no bias."""
+class Layer:
+    """Checked weights and options. `ups` is one weight, or gate and up; `up_biases` has an entry for each."""
 
-    ups: Sequence[Operand]
+    function: str
+    ups: tuple[Operand, ...]
+    up_biases: tuple[Tensor | None, ...]
     down: Operand
-    bias_up: Tensor | None
-    bias_down: Tensor | None
-    activation: Activation
+    down_bias: Tensor | None
+    activation: Any
+    is_fused: bool  # whether the quantizer applies the activation
     recipe: Recipe
+    dtype: torch.dtype
+    cache: WeightCache | None
 
-    def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
-        recipe, activation = self.recipe, self.activation
-        is_recorded = needs_grad(x, expert_weights, self.down, self.bias_up, self.bias_down, *self.ups)
-        if is_recorded or len(self.ups) > 1 or not isinstance(activation, str):
-            return self._step_by_step(x, expert_ids, expert_weights, weight_input)
-        up, down = (*fp8_weight(self.ups[0], recipe), self.bias_up), (*fp8_weight(self.down, recipe), self.bias_down)
-        options = (recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum, activation, None, 1.0, None, 0.0)
-        return _ops.moe_layer(x, None, expert_ids, expert_weights, None, weight_input, *up, *down, *options, x.dtype)
+    def on_tokens(
+        self,
+        x: Operand,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        expert_map: Tensor | None,
+        weight_input: bool,
+        out: Tensor | None,
+    ) -> Tensor:
+        """Routes each token to its experts, and sums their results."""
+        recipe = self.recipe
+        if weight_input and isinstance(x, QuantizedTensor):
+            x = x.dequantize()
+        tokens = (x, None) if isinstance(x, Tensor) else fp8_activation(x, recipe, None, None)
+        inputs = (x, expert_weights, *self.ups, *self.up_biases, self.down, self.down_bias)
+        if self.is_fused and len(self.ups) == 1 and not is_recorded(*inputs):
+            arguments = (*tokens, expert_ids, expert_weights, expert_map, weight_input, *self._operator_arguments())
+            if out is None:
+                return guard_export(self.function, _ops.moe_layer(*arguments, self.dtype), *inputs)
+            _ops.moe_layer_out(out, *arguments)
+            return written(out)
 
-    def _step_by_step(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, weight_input: bool) -> Tensor:
-        offs, row_of_slot, slot_of_row = _ops.route(expert_ids, self.down.shape[0])
         weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
+        data, scale, offs, row_of_slot, slot_of_row = _ops.dispatch(
+            *tokens, expert_ids, expert_map, weights_in, self.down.shape[0], recipe.name, recipe.rounding, recipe.fold
+        )
+        rows: Operand = wrap(data, scale, stored_recipe(recipe if isinstance(x, Tensor) else x.recipe, recipe.fold))
+        if isinstance(x, Tensor) and is_recorded(x, weights_in, *self.ups):
+            rows = permute(self.function, x, weights_in, row_of_slot, slot_of_row, to_rows=True)
+        hidden = self._up(rows, (data, scale), offs, None)
+        del rows, data, scale
+        results = self._down(hidden, offs, None, None)
+        del hidden
+        if out is not None:
+            check_out_is_not_recorded(self.function, results)  # a callable may have parameters
+            _ops.gather_sum_out(out, results, row_of_slot, weights_out)
+            return written(out)
+        y = permute(self.function, results, weights_out, row_of_slot, slot_of_row, to_rows=False)
+        return guard_export(self.function, y, *inputs)
 
-        def linear(rows: Tensor, weight: Operand, bias: Tensor | None) -> Tensor:
-            return grouped_linear(rows, weight, offs, bias=bias, recipe=self.recipe, out_dtype=x.dtype)
+    def on_rows(
+        self, rows: Operand, offs: Tensor | None, sizes: Tensor | None, row_weights: Tensor | None, out: Tensor | None
+    ) -> Tensor:
+        """Runs rows that are sorted by expert already."""
+        rows_fp8 = fp8_activation(rows, self.recipe, offs, sizes) if len(self.ups) > 1 else None
+        y = self._down(self._up(rows, rows_fp8, offs, sizes), offs, sizes, out)
+        if row_weights is not None:
+            y = self._weighted(y, row_weights, offs, sizes, in_place=out is not None)
+        inputs = (rows, *self.ups, *self.up_biases, self.down, self.down_bias)
+        return y if out is not None else guard_export(self.function, y, *inputs)
 
-        rows = _carried(x, weights_in, row_of_slot, slot_of_row, True)
-        if len(self.ups) == 1:
-            rows = linear(rows, self.ups[0], self.bias_up)
+    def _operator_arguments(self) -> tuple[object, ...]:
+        """Those of `_moe` from `w_up` to `up_bias`."""
+        recipe, cache, up, down = self.recipe, self.cache, self.ups[0], self.down
+        return (
+            *(cached_weight(cache, up, recipe) or fp8_weight(up, recipe)),
+            self.up_biases[0],
+            *(cached_weight(cache, down, recipe) or fp8_weight(down, recipe)),
+            self.down_bias,
+            *(recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum),
+            *activation_options(self.activation),
+        )
+
+    def _up(self, rows: Operand, rows_fp8: Fp8 | None, offs: Tensor | None, sizes: Tensor | None) -> Tensor:
+        def project(index: int, out: Tensor | None) -> Tensor:
+            arguments = (self.ups[index], offs, sizes, self.up_biases[index], self.recipe, self.dtype, self.cache)
+            return linear(self.function, rows, *arguments, out, rows_fp8)
+
+        count, width = len(self.ups), self.ups[0].shape[1]
+        if not self.is_fused or is_recorded(rows, *self.ups, *self.up_biases, self.down):
+            return project(0, None) if count == 1 else torch.cat([project(0, None), project(1, None)], -1)
+        # Only the quantizer reads this, so rows outside the groups need no zeros.
+        hidden = torch.empty(*rows.shape[:-1], count * width, dtype=self.dtype, device=rows.device)
+        for index in range(count):
+            project(index, hidden if count == 1 else hidden[..., index * width : (index + 1) * width])
+        return hidden
+
+    def _down(self, hidden: Tensor, offs: Tensor | None, sizes: Tensor | None, out: Tensor | None) -> Tensor:
+        recipe, fp8 = self.recipe, None
+        activated: Operand
+        if self.is_fused:
+            name, *gate = activation_options(self.activation)
+            fp8 = _ops.quantize(hidden, recipe.name, name, recipe.rounding, recipe.fold, None, None, offs, sizes, *gate)
+            activated = wrap(fp8[0], fp8[1], stored_recipe(recipe, recipe.fold))
+            if is_recorded(hidden, self.down):
+                # The quantizer works in float32, where a product can pass float16's range.
+                activated = as_function(self.activation)(hidden.float() if hidden.dtype == torch.float16 else hidden)
         else:
-            rows = torch.cat([linear(rows, half, None) for half in self.ups], 1)
-        rows = ACTIVATIONS[self.activation](rows) if isinstance(self.activation, str) else self.activation(rows)
-        check_beside(_NAME, "activation's result", rows, (slot_of_row.shape[0], self.down.shape[2]), x.device)
-        return _carried(linear(rows, self.down, self.bias_down), weights_out, row_of_slot, slot_of_row, False)
-
-
-def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
-    check_tensor(_NAME, "x", x)
-    check_float(_NAME, "x", x.dtype)
-    if x.ndim != 2:
-        raise ValueError(f"{_NAME}: x must be [T, H], got shape {list(x.shape)}; flatten its leading dimensions")
-    check_tensor(_NAME, "expert_ids", expert_ids)
-    check_device(_NAME, "expert_ids", expert_ids, x.device)
-    if expert_ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{_NAME}: expert_ids must be int32 or int64, got {expert_ids.dtype}")
-    if expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0]:
-        raise ValueError(
-            f"{_NAME}: expert_ids must be [T, k] with T = {x.shape[0]}, got shape {list(expert_ids.shape)}"
+            shape = (*hidden.shape[:-1], self.down.shape[2])
+            activated = check_like(self.function, "activation's result", self.activation(hidden), shape, hidden.device)
+            if out is not None:
+                check_out_is_not_recorded(self.function, activated)
+        return linear(
+            self.function, activated, self.down, offs, sizes, self.down_bias, recipe, self.dtype, self.cache, out, fp8
         )
-    check_beside(_NAME, "expert_weights", expert_weights, expert_ids.shape, x.device)
 
-
-def _check_weights(x: Tensor, w_up: Operand, w_down: Operand, activation: Activation) -> None:
-    if not callable(activation) and (not isinstance(activation, str) or activation not in ACTIVATIONS):
-        raise ValueError(f"{_NAME}: activation must be a callable or one of {tuple(ACTIVATIONS)}, got {activation!r}")
-    for name, weight in (("w_up", w_up), ("w_down", w_down)):
-        data = data_of(_NAME, name, weight)
-        check_device(_NAME, name, data, x.device)
-        if data.ndim != 3:
-            raise ValueError(f"{_NAME}: {name} must be [G, N, K], got shape {list(data.shape)}")
-        check_weight_shape(_NAME, name, data.shape)
-    (groups, width, hidden), inner = w_up.shape, w_down.shape[2]
-    if hidden != x.shape[1] or w_down.shape[:2] != (groups, hidden):
-        raise ValueError(
-            f"{_NAME}: with H = {x.shape[1]}, w_up must be [G, width, H] and w_down [G, H, I], got shapes "
-            f"{list(w_up.shape)} and {list(w_down.shape)}"
-        )
-    if isinstance(activation, str) and width != (needed := 2 * inner if is_gated(activation) else inner):
-        raise ValueError(f"{_NAME}: under {activation} with I = {inner}, w_up needs {needed} rows a group, got {width}")
-
-
-def moe(
-    x: Tensor,
-    w_up: Operand,
-    w_down: Operand,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    *,
-    activation: Activation = "swiglu",
-    recipe: Recipe | str | None = None,
-    bias_up: Tensor | None = None,
-    bias_down: Tensor | None = None,
-    weight_input: bool = False,
-) -> Tensor:
-    """The weighted sum of each token's experts, `[T, H]` in `x`'s dtype.
-
-    `x` is `[T, H]`, `w_up` `[G, 2I, H]` (`[G, I, H]` if the activation has no gate), `w_down` `[G, H, I]`, and
-    ids and weights `[T, k]`. An id outside `[0, G)` contributes nothing. `activation` is one of `quantize`'s, or a
-    callable on `[T * k, width]`. `weight_input` applies the routing weight before the expert, as Llama4 does.
-    Differentiable in `x`, plain weights, the biases and `expert_weights`.
-    """
-    check_routing(x, expert_ids, expert_weights)
-    _check_weights(x, w_up, w_down, activation)
-    recipe = choose_recipe(_NAME, recipe, w_up, w_down)
-    for name, weight, bias in (("up", w_up, bias_up), ("down", w_down, bias_down)):
-        check_recipe(_NAME, f"w_{name}", weight, recipe, True)
-        if bias is not None:
-            check_beside(_NAME, f"bias_{name}", bias, weight.shape[:2], x.device)
-    return Experts((w_up,), w_down, bias_up, bias_down, activation, recipe)(x, expert_ids, expert_weights, weight_input)
+    def _weighted(
+        self, y: Tensor, row_weights: Tensor, offs: Tensor | None, sizes: Tensor | None, in_place: bool
+    ) -> Tensor:
+        """Each row of y times its weight, in float32. Weights outside the groups may hold anything."""
+        position = torch.arange(y.shape[-2], device=y.device)
+        if offs is not None:
+            row_weights = row_weights.where(position < offs[-1], 1)
+        elif sizes is not None:
+            row_weights = row_weights.where(position < (sizes[:, None] if y.ndim == 3 else sizes.sum()), 1)
+        if in_place:
+            return y.mul_(row_weights.float()[..., None])
+        own_row = torch.arange(row_weights.numel(), dtype=torch.int32, device=y.device)
+        rows, weights = y.flatten(0, -2), row_weights.reshape(-1, 1)
+        return permute(self.function, rows, weights, own_row[:, None], own_row, to_rows=False).view(y.shape)

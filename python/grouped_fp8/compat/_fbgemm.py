@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._arguments import check_beside, check_tensor
+from .._arguments import check_like, check_tensor
 from .._formats.quantize import quantize
 from .._formats.recipe import Recipe
 from .._formats.tensor import QuantizedTensor
@@ -73,7 +73,7 @@ def mx8mx8bf16_grouped_mm(
     if WQ.ndim == 3:
         return mx_by_rows(XQ, WQ.mT, x_scale, w_scale, offsets, dtype, output)
     if output is not None:
-        check_beside(function, "output", output, (len(offsets), len(XQ), WQ.shape[1]), XQ.device)
+        check_like(function, "output", output, (len(offsets), len(XQ), WQ.shape[1]), XQ.device)
     result = by_columns(function, (XQ, WQ.mT), (x_scale, w_scale), offsets, "mxfp8", dtype)
     return result if output is None else output.copy_(result)
 

@@ -20,7 +20,8 @@ from .._formats.recipe import Recipe, as_recipe
 from .._linear.function import grouped_linear
 from .._linear.module import GroupedLinear
 from .._linear.operands import Operand
-from .._moe.layer import Activation, Experts, check_routing
+from .._moe.arguments import Activation
+from .._moe.functions import moe
 from ._checkpoints import checkpoint_recipe, held_gate_and_up, held_weight
 
 __all__ = ["BACKEND", "enable"]
@@ -67,7 +68,7 @@ def _activation(experts: Any) -> Activation:
     return "geglu" if type(experts.act_fn) is GELUActivation else partial(_plain_gate, experts.act_fn)
 
 
-def _layer(experts: Any) -> Experts:
+def _layer(experts: Any) -> dict[str, Any]:
     recipe = getattr(experts, "fp8_recipe", _DEFAULT_RECIPE)
     up_name, down_name = _projections(experts)
     up, down = _operand(experts, up_name), _operand(experts, down_name)
@@ -78,12 +79,18 @@ def _layer(experts: Any) -> Experts:
         ups = held_gate_and_up(up, scale, recipe) if experts.has_gate else [held_weight(up, scale, recipe)]
         down = held_weight(down, experts.down_proj_scale_inv, recipe)
     biases = (getattr(experts, up_name + "_bias", None), getattr(experts, down_name + "_bias", None))
-    return Experts(ups, down, *biases, _activation(experts), recipe)
+    weights = {"w_up": ups[0] if len(ups) == 1 else tuple(ups), "w_down": down}
+    return {
+        **weights,
+        "bias_up": biases[0],
+        "bias_down": biases[1],
+        "activation": _activation(experts),
+        "recipe": recipe,
+    }
 
 
 def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    check_routing(hidden_states, top_k_index, top_k_weights)
-    return _layer(experts)(hidden_states, top_k_index, top_k_weights, False)
+    return moe(hidden_states, expert_ids=top_k_index, expert_weights=top_k_weights, **_layer(experts))
 
 
 def _llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,7 +98,8 @@ def _llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     x = hidden_states.reshape(-1, block.hidden_dim)
     scores, logits = block.router(x)
     ids = logits.topk(block.top_k, dim=1).indices
-    return block.shared_expert(x) + _layer(block.experts)(x, ids, scores.gather(1, ids), True), logits
+    routed = moe(x, expert_ids=ids, expert_weights=scores.gather(1, ids), weight_input=True, **_layer(block.experts))
+    return block.shared_expert(x) + routed, logits
 
 
 def _dense_forward(linear: Any, input: Tensor) -> Tensor:

@@ -5,13 +5,11 @@ import math
 import pytest
 import torch
 from cases import relative_error
-from reference import ACTIVATIONS, rounded
+from layers import GATES, RECIPES, biases, expected, problem, tolerance
+from reference import ACTIVATIONS
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import grouped_fp8 as g8
-
-RECIPES = {name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")}
-RECIPES["folded"] = g8.Recipe("mxfp8", fold=True, fast_accum=True)
 
 
 @pytest.fixture(params=RECIPES)
@@ -19,42 +17,15 @@ def recipe(request):
     return RECIPES[request.param]
 
 
-def problem(device, tokens=70, groups=5, picks=3, hidden=200, inner=136, gated=True, dtype=torch.float32):
-    x = torch.randn(tokens, hidden, device=device, dtype=dtype)
-    w_up = torch.randn(groups, inner * (1 + gated), hidden, device=device, dtype=dtype) / hidden**0.5
-    w_down = torch.randn(groups, hidden, inner, device=device, dtype=dtype) / inner**0.5
-    ids = torch.randint(-1, groups + 1, (tokens, picks), device=device)  # some name no expert, and some repeat
-    return x, w_up, w_down, ids, torch.rand(tokens, picks, device=device)
-
-
-def biases(w_up, w_down):
-    return {"bias_up": torch.randn_like(w_up[..., 0]), "bias_down": torch.randn_like(w_down[..., 0])}
-
-
-def expected(x, w_up, w_down, ids, weights, recipe=None, activation="swiglu", weight_input=False, **bias):
-    """Unquantized, and differentiable, if there is no recipe."""
-    token, pick = ((ids >= 0) & (ids < len(w_up))).nonzero().T
-    expert, weight = ids[token, pick], weights[token, pick, None].double()
-
-    def linear(rows, w, bias):
-        rows, w = (rounded(rows, recipe), rounded(w, recipe, True)) if recipe else (rows, w.double())
-        return (w[expert] @ rows[..., None])[..., 0] + (0 if bias is None else bias[expert].double())
-
-    hidden = linear(x[token].double() * (weight if weight_input else 1), w_up, bias.get("bias_up"))
-    rows = linear(ACTIVATIONS[activation](hidden), w_down, bias.get("bias_down"))
-    return torch.zeros_like(x, dtype=torch.float64).index_add(0, token, rows * (1 if weight_input else weight))
-
-
 @pytest.mark.parametrize("weight_input", [False, True])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, *GATES], ids=str)
 def test_forward(device, recipe, activation, weight_input):
-    x, w_up, w_down, ids, weights = problem(device, gated=activation in ("swiglu", "geglu", "gpt_oss"))
+    x, w_up, w_down, ids, weights = problem(device, gated=activation not in ("relu", "relu2", "gelu", "silu"))
     x *= 6  # past gpt-oss's clamps
     weights[(ids < 0) | (ids >= 5)] = math.nan
     options = {"recipe": recipe, "activation": activation, "weight_input": weight_input, **biases(w_up, w_down)}
     y = g8.moe(x, w_up, w_down, ids, weights, **options)
-    # The first GEMM's rounding tips a few of the second's inputs over to their FP8 neighbours.
-    assert relative_error(y, expected(x, w_up, w_down, ids, weights, **options)) < 0.015
+    assert relative_error(y, expected(x, w_up, w_down, ids, weights, **options)) < tolerance(device)
     frozen = (g8.quantize_weight(w, recipe) for w in (w_up, w_down))
     assert torch.equal(y, g8.moe(x, *frozen, ids.int(), weights, **options | {"recipe": None}))
 
@@ -70,7 +41,7 @@ def test_dtypes_widths_and_strides(device, recipe, dtype, hidden, inner):
 
 
 @pytest.mark.parametrize("weight_input", [False, True])
-@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss"])
+@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss", GATES[1]], ids=str)
 def test_gradients(device, recipe, activation, weight_input):
     x, w_up, w_down, ids, weights = problem(device)
     ids[ids == 2], ids[7], x[7] = 0, -1, math.nan  # an idle expert, and a token that goes nowhere
@@ -78,10 +49,14 @@ def test_gradients(device, recipe, activation, weight_input):
     inputs = [each.requires_grad_() for each in (x, w_up, w_down, weights, options["bias_up"], options["bias_down"])]
     dy = torch.randn_like(x)
     y = g8.moe(x, w_up, w_down, ids, weights, recipe=recipe, **options)
-    assert relative_error(y, expected(x, w_up, w_down, ids, weights, recipe, **options)) < 0.015
+    quantized = expected(x, w_up, w_down, ids, weights, recipe, **options)
+    assert relative_error(y, quantized) < tolerance(device)
     results = torch.autograd.grad(y, inputs, dy)
+    for pair in zip(results, torch.autograd.grad(quantized, inputs, dy.double()), strict=True):
+        assert relative_error(*pair) < 2 * tolerance(device)
     wanted = torch.autograd.grad(expected(x, w_up, w_down, ids, weights, **options), inputs, dy.double())
-    assert all(relative_error(*pair) < 0.09 for pair in zip(results, wanted, strict=True))
+    noise = 0.09 if isinstance(activation, str) else 0.25  # FP8's own, which carries some values across a clamp
+    assert all(relative_error(*pair) < noise for pair in zip(results, wanted, strict=True))
     assert not (y[7].any() or results[0][7].any() or results[1][2].any() or results[3][ids < 0].any())
 
 
@@ -131,6 +106,91 @@ def test_routing_is_a_stable_sort(device, groups, slots):
     assert ends == ids[order].flatten().bincount(minlength=groups).cumsum(0).tolist()
 
 
+def test_expert_map_shares_the_layer_among_ranks(device, recipe):
+    x, w_up, w_down, ids, weights = problem(device, groups=6)
+    ids[0] = 2**32 + 1
+    for local in ([4, 1], [0], [5, 3, 2]):
+        expert_map = torch.full((6,), -1, device=device, dtype=torch.int32)
+        expert_map[local] = torch.arange(len(local), device=device, dtype=torch.int32)
+        y = g8.moe(x, w_up[local], w_down[local], ids, weights, recipe=recipe, expert_map=expert_map)
+        own_ids = ids.where(torch.isin(ids, torch.tensor(local, device=device)), -1)
+        assert relative_error(y, expected(x, w_up, w_down, own_ids, weights, recipe)) < tolerance(device)
+    for nowhere in (expert_map[:0], torch.full_like(expert_map, 6)):
+        assert not g8.moe(x, w_up, w_down, ids, weights, recipe=recipe, expert_map=nowhere).any()
+
+
+@pytest.mark.parametrize(
+    "activation", ["swiglu", "gpt_oss", ACTIVATIONS["geglu"]], ids=["halves", "interleaved", "call"]
+)
+@pytest.mark.parametrize("name", ["rowwise", "mxfp8"])
+def test_a_pair_is_the_joined_weight(device, name, activation):
+    x, w_up, w_down, ids, weights = problem(device)
+    bias = torch.randn_like(w_up[..., 0])
+    leaves = [each.requires_grad_() for each in (x, w_up, bias)]
+
+    def split(joined):
+        return (joined[:, ::2], joined[:, 1::2]) if activation == "gpt_oss" else joined.chunk(2, 1)
+
+    def run(w_up, bias):
+        y = g8.moe(x, w_up, w_down, ids, weights, activation=activation, recipe=name, bias_up=bias)
+        return y, *torch.autograd.grad(y, leaves, x)
+
+    y, dx, *joined = run(w_up, bias)
+    for given in (bias, split(bias)):
+        y_apart, dx_apart, *apart = run(split(w_up), given)
+        assert all(
+            relative_error(*pair) < tolerance(device) for pair in zip((y_apart, *apart), (y, *joined), strict=True)
+        )
+        assert relative_error(dx_apart, dx) < 0.06  # the halves of the gradient are quantized apart
+
+
+def test_quantized_tokens(device, recipe):
+    x, *rest = problem(device, dtype=torch.bfloat16)
+    rest[2].clamp_(0, 4)  # a tensorwise scale would leave out tokens that go nowhere
+    q = g8.quantize(x, recipe)
+    assert torch.equal(g8.moe(q, *rest), g8.moe(x, *rest, recipe=recipe))
+    y = g8.moe(q, *rest, weight_input=True, out=x.float())
+    assert torch.equal(y, g8.moe(q.dequantize(), *rest, recipe=recipe, weight_input=True))
+
+
+def test_out_may_be_x(device, recipe):
+    x, w_up, *rest = problem(device, dtype=torch.bfloat16)
+    for up in (w_up, w_up.chunk(2, 1)):
+        y, version = g8.moe(x, up, *rest, recipe=recipe), x._version
+        assert g8.moe(x, up, *rest, recipe=recipe, out=x) is x and torch.equal(x, y) and x._version > version
+
+
+def test_x_may_change_before_backward(device):
+    x, w_up, *rest = problem(device)
+    y = g8.moe(x, w_up.requires_grad_(), *rest)
+    (before,) = torch.autograd.grad(y.sum(), w_up, retain_graph=True)
+    x += y.mul_(1)
+    assert torch.equal(before, torch.autograd.grad(y.sum(), w_up)[0])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_every_option_compiles(device, training):
+    def layers(x, w_up, w_down, ids, weights, expert_map, sizes):
+        gate, q = g8.Gate(alpha=1.5, limit=2.0, up_bias=1, interleaved=True), g8.quantize(x, "blockwise")
+        out = None if training else torch.zeros_like(x)
+        options = {"activation": gate, "cache": cache}
+        return (
+            g8.moe(q, w_up.chunk(2, 1), w_down, ids, weights, expert_map=expert_map, **options),
+            g8.moe(x, w_up, w_down, ids, weights, activation=GATES[0], out=out),
+            g8.experts(x.view(5, -1, 200), w_up, w_down, sizes=sizes, row_weights=weights[:, 0].view(5, -1), **options),
+        )
+
+    torch.compiler.reset()
+    cache, inputs = g8.WeightCache(), problem(device)
+    inputs += (torch.tensor([1, -1, 0, 4], device=device), torch.tensor([14, 0, 3, 1, 9], device=device))
+    leaves = [each.requires_grad_(training) for each in (*inputs[:3], inputs[4])]
+    outputs = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")(*inputs), layers(*inputs)
+    assert all(map(torch.equal, *outputs))
+    if training:
+        gradients = [torch.autograd.grad(sum(y.sum() for y in ys), leaves) for ys in outputs]
+        assert all(relative_error(*pair) < 5e-3 for pair in zip(*gradients, strict=True))
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_one_compiled_graph(device, recipe, training):
     torch.compiler.reset()
@@ -159,6 +219,18 @@ def test_one_compiled_graph(device, recipe, training):
         ("activation must be a callable or one of", lambda a: a.update(activation="swish")),
         (r"activation's result must have shape \[210, 136\]", lambda a: a.update(activation=torch.relu)),
         (r"bias_down must have shape \[5, 200\]", lambda a: a.update(bias_down=torch.ones(200))),
+        ("x is mxfp8", lambda a: a.update(x=g8.quantize(a["x"], "mxfp8"), recipe="blockwise")),
+        ("a pair .* got 3 entries", lambda a: a.update(w_up=(a["w_up"],) * 3)),
+        ("gate and up must have one shape", lambda a: a.update(w_up=a["w_up"].split(200, 1))),
+        ("each of w_up needs 136 rows a group, got 272", lambda a: a.update(w_up=(a["w_up"],) * 2)),
+        ("needs a gated activation", lambda a: a.update(w_up=a["w_up"].chunk(2, 1), activation="relu")),
+        ("expert_map must be int32 or int64", lambda a: a.update(expert_map=torch.ones(5))),
+        ("expert_map must be a Tensor", lambda a: a.update(expert_map=[0, 1])),
+        ("expert_map must be 1-D", lambda a: a.update(expert_map=a["expert_ids"])),
+        (r"out must have shape \[70, 200\]", lambda a: a.update(out=a["x"][1:])),
+        ("out= does not support autograd", lambda a: a.update(out=a["x"], w_up=a["w_up"].requires_grad_())),
+        ("out= does not support", lambda a: a.update(out=a["x"], expert_weights=a["expert_weights"].requires_grad_())),
+        ("cache must be a WeightCache", lambda a: a.update(cache={})),
         ("w_down is mxfp8", lambda a: a.update(w_down=g8.quantize_weight(a["w_down"], "mxfp8"), recipe="rowwise")),
     ],
 )
