@@ -34,7 +34,7 @@ class Layer:
     top_k: int
     hidden: int
     intermediate: int
-    activation: str = "swiglu"
+    activation: g8.ActivationName = "swiglu"
 
 
 LAYERS = {

@@ -4,7 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from . import compat
-from ._formats.gates import Gate
+from ._formats.gates import ActivationName, Gate
 from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._formats.quantize import quantize, quantize_weight
 from ._formats.recipe import Recipe
@@ -21,6 +21,7 @@ from ._planning.tuning import load_tuning
 __version__ = "0.1.0"
 
 __all__ = [
+    "ActivationName",
     "Gate",
     "GroupedLinear",
     "Plan",
