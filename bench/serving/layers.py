@@ -34,7 +34,7 @@ class Layer:
     top_k: int
     hidden: int
     intermediate: int
-    activation: g8.ActivationName = "swiglu"
+    activation: Any = "swiglu"  # a name that g8.moe takes
 
 
 LAYERS = {
