@@ -87,7 +87,7 @@ def plot(results: Results, path: Path) -> None:
     lines: dict[str, Line2D] = {}
     grid = figure.subplots(2, len(layers), sharex=True, sharey=True, squeeze=False)
     for panels, weight_format in zip(grid, ("rowwise", "blockwise"), strict=True):
-        panels[0].set_ylabel(f"{weight_format}: speed over the best peer")
+        panels[0].set_ylabel(f"{weight_format}\nspeed over the best peer")
         for panel, layer in zip(panels, layers, strict=True):
             for routing, style in zip(routings, ("o-", ".--"), strict=False):
                 chosen = [row for row in rows if (row["layer"], row["routing"]) == (layer, routing)]
