@@ -1,15 +1,19 @@
 """Seeing and steering the choice of tile."""
 
 import operator
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from .. import _core
 from .._formats.recipe import Recipe, as_recipe, kernel_recipe
 from .._ops.library import SM100_REQUESTED, backend, capability
+
+Layout = Literal["stacked", "masked", "batched", "dense", "wgrad"]
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,26 @@ def problem_for(function: str, M: int, N: int, K: int, G: int, recipe: Recipe, l
 
 
 def plan(
-    M: int, N: int, K: int, G: int, recipe: Recipe | str = "rowwise", *, gpu: str | None = None, layout: str = "stacked"
+    M: int,
+    N: int,
+    K: int,
+    G: int,
+    recipe: Recipe | str = "rowwise",
+    *,
+    gpu: str | None = None,
+    layout: Layout = "stacked",
 ) -> Plan:
-    """The tile that a call with a bfloat16 result would use on the current GPU, or on "H100", "H200" or "B200".
+    """Says which tile a call with a bfloat16 result would use.
 
-    `layout` is "stacked", "masked", "batched", "dense", or "wgrad" for such a call's weight gradient.
+    Args:
+        M, N, K, G: the rows of all groups together, the output and input features, and the number of groups.
+        recipe: as for `grouped_linear`.
+        gpu: "H100", "H200" or "B200", which needs no GPU. None means the current one.
+        layout: the call's layout, or "wgrad" for its weight gradient.
+
+    Example:
+        >>> g8.plan(65536, 2048, 5120, 16, gpu="H100").tokens
+        256
     """
     recipe = as_recipe("plan", recipe)
     for name, size in zip("MNKG", (M, N, K, G), strict=True):
@@ -64,11 +83,39 @@ def configs(gpu: str | None = None) -> list[str]:
     return _core.tile_names(target_gpu(gpu or ("B200" if is_blackwell else "H100")))
 
 
+@dataclass(eq=False)
+class _Override:
+    config: str | None
+    sm_limit: int | None
+    tokens: int | None
+
+
+# The blocks in force, oldest first. Those of different threads may end in any order.
+_overrides: list[_Override] = []
+_overrides_lock = threading.RLock()  # reentrant, because collecting a suspended generator can end a block
+
+
+def _apply_overrides(blocks: list[_Override]) -> None:
+    config, sm_limit, tokens = None, 0, 0
+    for block in blocks:
+        sm_limit = block.sm_limit or sm_limit
+        if block.config is not None:
+            config, tokens = block.config, block.tokens or 0
+    _core.set_overrides(config, sm_limit, tokens)
+
+
 @contextmanager
 def override(config: str | None = None, sm_limit: int | None = None, *, tokens: int | None = None) -> Iterator[None]:
-    """Forces a configuration, or keeps the GEMM to `sm_limit` SMs, in all threads. None keeps what is in force.
+    """Steers the GEMMs of every thread until the block ends. Where blocks overlap, the newest one's values count.
 
-    `tokens` goes with `config`, and forces the widest that a group's tiles are cut.
+    Args:
+        config: a name from `configs()`, to use in place of the planner's choice. None keeps what is in force.
+        sm_limit: the most SMs that a GEMM may use, which leaves the rest for communication. None keeps the limit.
+        tokens: with `config`, the most rows of x in one tile.
+
+    Example:
+        >>> with g8.override(sm_limit=116):
+        ...     y = g8.grouped_linear(x, weight, offs)
     """
     if config is not None and not isinstance(config, str):
         raise TypeError(f"override: config must be a name from configs(), got {type(config).__name__}")
@@ -77,10 +124,13 @@ def override(config: str | None = None, sm_limit: int | None = None, *, tokens: 
             raise ValueError(f"override: {name} must be a positive integer under {limit}, got {value!r}")
     if tokens is not None and config is None:
         raise ValueError("override: tokens needs a config")
-    outer = outer_config, outer_limit, outer_tokens = _core.overrides()
-    config, tokens = (outer_config, outer_tokens) if config is None else (config, tokens or 0)
-    _core.set_overrides(config, sm_limit or outer_limit, tokens)
+    block = _Override(config, sm_limit, tokens)
+    with _overrides_lock:
+        _apply_overrides([*_overrides, block])  # raises for an unknown config, before anything has changed
+        _overrides.append(block)
     try:
         yield
     finally:
-        _core.set_overrides(*outer)
+        with _overrides_lock:
+            _overrides.remove(block)
+            _apply_overrides(_overrides)

@@ -1,5 +1,7 @@
 """plan, configs, override and backend, with no GPU."""
 
+import contextlib
+import itertools
 import threading
 
 import pytest
@@ -26,6 +28,36 @@ def test_overrides_nest_reach_other_threads_and_end():
         raise KeyError
     assert (seen[0].name, seen[0].blocks) == (g8.configs()[0], 10)
     assert plan() == free != seen[0]
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_overlapping_overrides_end_in_any_order(order):
+    def plan():
+        return g8.plan(4096, 4096, 4096, 4, gpu="H200")
+
+    settings = [{"config": g8.configs()[0], "sm_limit": 20}, {"sm_limit": 10}, {"config": g8.configs()[2]}]
+    free, expected = plan(), []
+    for ended in range(1, 4):
+        with contextlib.ExitStack() as stack:
+            for index in sorted(order[ended:]):
+                stack.enter_context(g8.override(**settings[index]))
+            expected.append(plan())
+    blocks, seen = [g8.override(**each) for each in settings], []
+    for block in blocks:
+        block.__enter__()
+    for index in order:
+        blocks[index].__exit__(None, None, None)
+        seen.append(plan())
+    assert seen == expected and seen[-1] == free != seen[0]
+
+
+def test_a_refused_override_changes_nothing():
+    with g8.override(g8.configs()[0]):
+        with pytest.raises(ValueError, match="config must be one of"), g8.override("fastest", sm_limit=2):
+            pass
+        with g8.override():
+            plan = g8.plan(4096, 4096, 4096, 4, gpu="H100")
+    assert plan.name == g8.configs()[0] and plan.blocks > 100
 
 
 def test_every_configuration_serves_every_recipe_at_the_group_limit(recipe):
