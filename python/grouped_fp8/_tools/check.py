@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -20,13 +21,17 @@ from .._planning.plan import override, problem_for, target_gpu
 from .workload import random_values
 
 _RECIPES = {name: Recipe(name) for name in NAMES} | {"fast_accum": Recipe("rowwise", fast_accum=True)}
-_SIZES, _SPARE_ROWS = [1, 0, 130, 17, 300], 9
-_WIDTHS = ((768, 1152), (203, 72))  # N and K: several tiles, and then nothing aligned
+_SPARE_ROWS = 9
+_FEW_GROUPS, _MANY_GROUPS = [1, 0, 130, 17, 300], [group * 7 % 23 for group in range(41)]
+# The groups' sizes, N and K: several tiles; nothing aligned; and more groups than one warp scans at once.
+_PROBLEMS = ((_FEW_GROUPS, 768, 1152), (_FEW_GROUPS, 203, 72), (_MANY_GROUPS, 384, 256))
+# On a whole GPU each block gets one tile of these. On two SMs it takes many in turn, from one group to the next.
+_SM_LIMITS = (None, 2)
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-3, torch.bfloat16: 4e-3}
 _FAST_TOLERANCE = 5e-3
 _HANG_SECONDS = 30
 
-Case = Callable[[Recipe, torch.dtype, int, int], float]
+Case = Callable[[Recipe, torch.dtype, list[int], int, int], float]
 
 
 def _error(results: Tensor, expected: Tensor) -> float:
@@ -35,13 +40,13 @@ def _error(results: Tensor, expected: Tensor) -> float:
     return (gaps / sizes).where(gaps != 0, 0).nan_to_num(torch.inf, torch.inf).max().item()
 
 
-def _offsets() -> Tensor:
-    return torch.tensor(_SIZES, device="cuda").cumsum(0)
+def _offsets(counts: list[int]) -> Tensor:
+    return torch.tensor(counts, device="cuda").cumsum(0)
 
 
-def _forward(recipe: Recipe, dtype: torch.dtype, n: int, k: int, masked: bool) -> float:
-    groups, slab = len(_SIZES), max(_SIZES)
-    rows = groups * slab if masked else sum(_SIZES) + _SPARE_ROWS
+def _forward(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: int, masked: bool) -> float:
+    groups, slab = len(counts), max(counts)
+    rows = groups * slab if masked else sum(counts) + _SPARE_ROWS
     # Magnitudes differ along both dimensions, so that a misplaced scale shows.
     x, w = (random_values(*size, k) * random_values(*size, 1).exp() for size in ((rows,), (groups, n)))
     x *= random_values(k).exp() / 256  # within float16's range, once summed
@@ -52,24 +57,24 @@ def _forward(recipe: Recipe, dtype: torch.dtype, n: int, k: int, masked: bool) -
         random_values(groups, n, std=0.1),
     )
     expected, first = x.new_zeros(rows, n), 0
-    for group, size in enumerate(_SIZES):
+    for group, size in enumerate(counts):
         expected[first : first + size] = x[first : first + size] @ w[group].T + bias[group]
         first += slab if masked else size
-    offs, sizes = (None, torch.tensor(_SIZES, device="cuda")) if masked else (_offsets(), None)
+    offs, sizes = (None, torch.tensor(counts, device="cuda")) if masked else (_offsets(counts), None)
     torch.full((rows, n), torch.nan, dtype=dtype, device="cuda")  # for the allocator to hand back
     result = grouped_linear(xq, wq, offs, sizes=sizes, bias=bias, out_dtype=dtype).view(rows, n)
     return _error(result, expected)
 
 
-def _gradients(recipe: Recipe, dtype: torch.dtype, n: int, k: int) -> float:
-    rows = sum(_SIZES) + _SPARE_ROWS
-    x, dy, w = (random_values(*size, exact=True).to(dtype) for size in ((rows, k), (rows, n), (len(_SIZES), n, k)))
+def _gradients(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: int) -> float:
+    rows = sum(counts) + _SPARE_ROWS
+    x, dy, w = (random_values(*size, exact=True).to(dtype) for size in ((rows, k), (rows, n), (len(counts), n, k)))
     dx, dw = torch.autograd.grad(
-        grouped_linear(x.requires_grad_(), w.requires_grad_(), _offsets(), recipe=recipe), (x, w), dy
+        grouped_linear(x.requires_grad_(), w.requires_grad_(), _offsets(counts), recipe=recipe), (x, w), dy
     )
     parts = list(
         zip(
-            *(each.detach().double().split([*_SIZES, _SPARE_ROWS]) for each in (dy, x)),
+            *(each.detach().double().split([*counts, _SPARE_ROWS]) for each in (dy, x)),
             w.detach().double(),
             strict=False,
         )
@@ -78,9 +83,13 @@ def _gradients(recipe: Recipe, dtype: torch.dtype, n: int, k: int) -> float:
     return max(_error(dx, expected_dx), _error(dw, torch.stack([left.T @ right for left, right, _ in parts])))
 
 
-def _bad_offsets(recipe: Recipe, dtype: torch.dtype, n: int, k: int) -> float:
-    x, w = random_values(sum(_SIZES), k), random_values(len(_SIZES), n, k)
-    return 0.0 if grouped_linear(x, w, _offsets().flip(0), recipe=recipe, out_dtype=dtype).isnan().all() else torch.inf
+def _bad_offsets(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: int) -> float:
+    x, w = random_values(sum(counts), k), random_values(len(counts), n, k)
+    return (
+        0.0
+        if grouped_linear(x, w, _offsets(counts).flip(0), recipe=recipe, out_dtype=dtype).isnan().all()
+        else torch.inf
+    )
 
 
 _CASES: dict[str, Case] = {
@@ -112,13 +121,13 @@ def _check_config(config: str | None) -> bool:
     print(f"{config or 'portable':<22}", end="", flush=True)
     for name, dtype in _served_by(config):
         tolerance = _FAST_TOLERANCE if _RECIPES[name].fast_accum else _TOLERANCES[dtype]
-        for case, (n, k) in ((case, widths) for case in _CASES for widths in _WIDTHS):
-            label = f"{case}, {name}, {dtype}, N = {n}, K = {k}"
+        for case, (counts, n, k), sm_limit in product(_CASES, _PROBLEMS, _SM_LIMITS if config else [None]):
+            label = f"{case}, {name}, {dtype}, G = {len(counts)}, N = {n}, K = {k}, sm_limit = {sm_limit}"
             watchdog = threading.Timer(_HANG_SECONDS, _give_up, [label])
             watchdog.start()
             try:
-                with override(config):
-                    error = _CASES[case](_RECIPES[name], dtype, n, k)
+                with override(config, sm_limit):
+                    error = _CASES[case](_RECIPES[name], dtype, counts, n, k)
             except RuntimeError as crash:
                 sys.exit(f"CRASHED in {label}: {crash}")
             finally:
