@@ -1,6 +1,7 @@
 """The command line: python -m grouped_fp8 COMMAND."""
 
 import argparse
+import io
 import sys
 
 from ._tools import check, demo, info, roofline, tune
@@ -16,6 +17,8 @@ def main(words: list[str] | None = None) -> None:
         if hasattr(module, "add_options"):
             module.add_options(command)
     arguments = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a shape's name may not fit the terminal's encoding
     try:
         _COMMANDS[arguments.command].run(arguments)
     except (ValueError, OSError) as error:

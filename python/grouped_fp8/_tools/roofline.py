@@ -5,6 +5,7 @@ import csv
 import importlib.util
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 from .._formats.recipe import Recipe
 from .._planning.plan import target_gpu
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
+from .roofline_layer import layer_steps
 from .roofline_measure import measure
 from .roofline_model import CARDS, estimate
-from .shapes import Shape
+from .shapes import TOKENS, Shape, one_line, read_models
 
 Row = dict[str, Any]
 _MEASURED = "measured_"
@@ -26,6 +28,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_recipe_options(parser)
     add_shape_options(parser)
     parser.add_argument("--fuse", choices=("relu", "swiglu"), help="an activation before the GEMM, in the quantizer")
+    parser.add_argument("--layer", action="store_true", help="each step of a model's expert layer, not single GEMMs")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table here")
     parser.add_argument("--measure", action="store_true", help="add times observed on this machine's GPU")
     parser.add_argument("--plot", type=Path, nargs="?", const=Path("roofline.png"), metavar="FILE", help="an image")
@@ -51,6 +54,20 @@ def _modelled(shape: Shape, recipe: Recipe, gpu: str, activation: str | None) ->
     return {"name": shape.name, **sizes, **_with_ratios(times), "bound": model.bound}
 
 
+def _layer_rows(arguments: argparse.Namespace, recipe: Recipe) -> list[Row]:
+    if arguments.fuse or arguments.measure:
+        raise ValueError("--layer takes neither --fuse nor --measure; its activation is always fused")
+    models = read_models(arguments.shapes, arguments.tp, arguments.ep) if arguments.shapes else []
+    if not models:
+        raise ValueError("--layer needs --shapes with a model: a config.json, llama4, deepseek-v3 or qwen3")
+    rows = []
+    for model, tokens in product(models, arguments.tokens or TOKENS):
+        steps, bf16 = layer_steps(model, tokens, recipe, CARDS[arguments.gpu])
+        times = {"bf16_us": bf16, **{f"{step}_us": us for step, us in steps.items()}, "fp8_us": sum(steps.values())}
+        rows.append({"name": model.name, "tokens": tokens, **_with_ratios(times)})
+    return rows
+
+
 def median_gaps(rows: list[Row]) -> dict[str, float]:
     """How far each modelled time is from the measured one, as a share of that."""
     names = [name for name in rows[0] if name.endswith("_us") and _MEASURED + name in rows[0]]
@@ -58,10 +75,22 @@ def median_gaps(rows: list[Row]) -> dict[str, float]:
 
 
 def _print_table(rows: list[Row]) -> None:
-    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    lines = [list(rows[0]), *([one_line(str(value)) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
+def _write_csv(rows: list[Row], path: Path) -> None:
+    """Names stay text in a spreadsheet: an apostrophe goes before a formula, and other separators are quoted."""
+    rows = [row | {"name": "'" * row["name"].startswith(tuple("=+-@")) + row["name"]} for row in rows]
+    has_separator = any(set(row["name"]) & set(";\t") for row in rows)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(
+            file, rows[0], lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL
+        )
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def _plot(rows: list[Row], title: str, path: Path) -> None:
@@ -75,9 +104,10 @@ def _plot(rows: list[Row], title: str, path: Path) -> None:
                 speedups = [row[prefix + "bf16_us"] / row[prefix + column] for row in rows]
                 axes.plot(speedups, style, color=color, markersize=4 if prefix else 14, label=f"{label}, {kind}")
     axes.axhline(1, color="gray", linewidth=1)
-    labels = ["{name} {g} x {m}, {n}, {k}".format(**row) for row in rows]
-    axes.set_xticks(range(len(rows)), labels, rotation=90, fontsize=7)
-    axes.set(title=title, xlabel="G x M, N, K", ylabel="speed over BF16", ylim=(0, None))
+    sizes, axis = ("{tokens}", "tokens") if "tokens" in rows[0] else ("{g} x {m}, {n}, {k}", "G x M, N, K")
+    labels = [f"{one_line(row['name']):.30} {sizes.format(**row)}" for row in rows]
+    axes.set_xticks(range(len(rows)), labels, rotation=90, fontsize=7, parse_math=False)
+    axes.set(title=title, xlabel=axis, ylabel="speed over BF16", ylim=(0, None))
     axes.legend()
     figure.savefig(path, dpi=100)
 
@@ -100,17 +130,17 @@ def _check_can_finish(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> None:
     recipe, shapes = recipe_from(arguments), shapes_from(arguments)
     _check_can_finish(arguments)
-    rows = [_modelled(shape, recipe, arguments.gpu, arguments.fuse) for shape in shapes]
+    if arguments.layer:
+        rows = _layer_rows(arguments, recipe)
+    else:
+        rows = [_modelled(shape, recipe, arguments.gpu, arguments.fuse) for shape in shapes]
     for number, (shape, row) in enumerate(zip(shapes, rows, strict=True) if arguments.measure else (), 1):
-        print(f"[{number}/{len(rows)}] m={shape.M} n={shape.N} k={shape.K} g={shape.G}", file=sys.stderr)
+        print(f"[{number}/{len(rows)}] {shape.label}", file=sys.stderr)
         row |= _with_ratios(measure(shape, recipe, arguments.fuse), _MEASURED)
         torch.cuda.empty_cache()
 
     if arguments.csv:
-        with arguments.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        _write_csv(rows, arguments.csv)
     _print_table(rows)
     if arguments.measure:
         print("Median gap between model and measurement:", *(f"{k} {v:.1%}" for k, v in median_gaps(rows).items()))

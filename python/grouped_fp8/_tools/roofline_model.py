@@ -5,7 +5,7 @@ The shares of each peak were measured on an H100, and are taken to hold for the 
 
 from dataclasses import dataclass
 
-from .._formats.recipe import BLOCK, Recipe, kernel_recipe
+from .._formats.recipe import Recipe, kernel_recipe
 from .shapes import Shape
 
 
@@ -27,7 +27,7 @@ class _Kernel:
     launch_us: float
     bandwidth: float  # as a share of the peak
     flops: float  # as a multiple of the BF16 peak
-    tile_depth: int  # starting and storing a tile costs as much as this much more K
+    overhead_k: int  # starting and storing a tile costs as much as adding this to K
     row_step: int  # a group's rows are multiplied this many at a time
 
 
@@ -42,10 +42,20 @@ _PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
 INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
 
 
+def pass_us(card: Card, launches: int, moved_bytes: float) -> float:
+    """The time of kernels that only stream memory."""
+    return launches * _PASS_LAUNCH_US + moved_bytes / (card.bytes * _PASS_BANDWIDTH)
+
+
 def _fp8_kernel(recipe: Recipe, card: Card) -> _Kernel:
-    if kernel_recipe(recipe) == "mxfp8":
-        return _NATIVE_MX if card.has_mx else _EMULATED_MX
-    return _BLOCKWISE if kernel_recipe(recipe) in BLOCK else _FAST if recipe.fast_accum else _PRECISE
+    kernels = {
+        "rowwise": _FAST if recipe.fast_accum else _PRECISE,
+        "blockwise": _BLOCKWISE,
+        "mxfp8": _NATIVE_MX if card.has_mx else _EMULATED_MX,
+    }
+    if kernel_recipe(recipe) not in kernels:
+        raise ValueError(f"there is no model of the recipe {recipe.name}")
+    return kernels[kernel_recipe(recipe)]
 
 
 def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
@@ -54,7 +64,7 @@ def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
     moved = (active * shape.N + shape.M) * shape.K * kernel.element_bytes + 2 * shape.M * shape.N
     return {
         "memory": moved / (card.bytes * kernel.bandwidth),
-        "compute": 2 * rows * shape.N * (shape.K + kernel.tile_depth) / (card.bf16_flops * kernel.flops),
+        "compute": 2 * rows * shape.N * (shape.K + kernel.overhead_k) / (card.bf16_flops * kernel.flops),
         "launch": kernel.launch_us,
     }
 
@@ -77,7 +87,7 @@ class Estimate:
 
 def estimate(shape: Shape, recipe: Recipe, card: Card, activation: str | None) -> Estimate:
     def passes(launches: int, element_bytes: float) -> float:
-        return launches * _PASS_LAUNCH_US + element_bytes * shape.M * shape.K / (card.bytes * _PASS_BANDWIDTH)
+        return pass_us(card, launches, element_bytes * shape.M * shape.K)
 
     def quantizer(read: int) -> float:
         return passes(4, 2 * read + 1) if recipe.name == "tensorwise" else passes(1, read + 1)

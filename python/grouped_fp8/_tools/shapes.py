@@ -4,19 +4,27 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from .. import _core
-from .._files import read_bytes, read_json
+from .._files import read_bytes
+from .model_config import MAX_BYTES, read_expert_sizes
 
-MAX_BYTES = 4 << 20
 TOKENS = (1, 16, 128, 1024, 4096, 16384)
 _SEPARATORS = ",;\t| "
 # Three zeros are left out: "2.000" is two in some places and two thousand in others.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})([.,]00?)?")
+# Headers are matched in lower case, with letters alone.
+_GROUP_COUNT = re.compile(r"(n|no|noof|num|numof|numberof)?(local|routed)?(groups|experts)|(group|expert)count")
+_MAYBE_GROUP_COUNT = re.compile(r"e|b|batch|.*(group|expert).*")
+_NAME_COLUMNS = ("name", "label", "layer", "model", "shape", "description")
 _FAILED_FORMULA = re.compile(r"#[^\s0-9a-z][^\sa-z]*")
+
+
+def one_line(text: str) -> str:
+    """A user's text without the line breaks and control codes that would upset a terminal."""
+    return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,10 @@ class Shape:
     M: int
     N: int
     K: int
+
+    @property
+    def label(self) -> str:
+        return one_line(f"{self.name} m={self.M} n={self.N} k={self.K} g={self.G}")
 
     def checked(self, where: str) -> "Shape":
         for letter in "MNKG":
@@ -39,13 +51,14 @@ class Shape:
 
 @dataclass(frozen=True)
 class Experts:
-    """One layer's gated experts, or the share of them on one GPU."""
+    """One layer's experts, or the share of them on one GPU."""
 
     name: str
     count: int
     top_k: int
     hidden: int
     intermediate: int
+    is_gated: bool = True
 
     def sharded(self, tp: int = 1, ep: int = 1) -> "Experts":
         """Expert parallelism leaves the rows as they are: each GPU receives as many as it sends."""
@@ -58,9 +71,11 @@ class Experts:
         return replace(self, name=name, count=self.count // ep, intermediate=self.intermediate // tp)
 
     def shapes(self, tokens: Iterable[int]) -> Iterator[Shape]:
+        """The up and the down projection, at each number of tokens."""
+        width = 2 * self.intermediate if self.is_gated else self.intermediate
         for count in tokens:
             rows = count * self.top_k
-            yield Shape(f"{self.name}-up", self.count, rows, 2 * self.intermediate, self.hidden).checked(self.name)
+            yield Shape(f"{self.name}-up", self.count, rows, width, self.hidden).checked(self.name)
             yield Shape(f"{self.name}-down", self.count, rows, self.hidden, self.intermediate).checked(self.name)
 
 
@@ -80,6 +95,18 @@ _CUBE_PRESETS = {"pow2": _POWERS, "pow2_extended": sorted(_POWERS + [side * 3 //
 PRESETS = (*_MODEL_PRESETS, *_CUBE_PRESETS)
 
 
+def _letters(header: str) -> str:
+    return re.sub("[^a-z]", "", header)
+
+
+def _with_group_column(where: str, names: list[str]) -> list[str]:
+    """Renames a column such as "experts" to g, unless there is one."""
+    counts = [] if "g" in names else [name for name in names if _GROUP_COUNT.fullmatch(_letters(name))]
+    if len(counts) > 1:
+        raise ValueError(f"{where}: {counts[0]!r:.40} and {counts[1]!r:.40} could both count the groups; name one g")
+    return ["g" if name in counts else name for name in names]
+
+
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The header's index, the separator that splits it into our columns, and their names."""
     for index, line in enumerate(lines):
@@ -87,6 +114,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             names = [cell.strip().lower() for cell in cells]
             if {"m", "n", "k"} <= set(names):
+                names = _with_group_column(f"{path}, line {index + 1}", names)
                 for name in "mnkg":
                     if names.count(name) > 1:
                         raise ValueError(f"{path}, line {index + 1}: there are two columns named {name}")
@@ -105,12 +133,17 @@ def _shape_in_row(where: str, cells: list[str], names: list[str]) -> Shape:
     if any(cells[len(names) :]):
         raise ValueError(f"{where} has {len(cells)} cells, but the header has {len(names)}")
     row, sizes = dict(zip(names, cells, strict=False)), {"G": 1}
+    for name, cell in () if "g" in names else row.items():
+        if _MAYBE_GROUP_COUNT.fullmatch(_letters(name)) and _WHOLE_NUMBER.fullmatch(cell) and cell != "1":
+            raise ValueError(
+                f"{where}: the column {name!r:.40} may count the groups. If it does, name it g; if not, add a column g"
+            )
     for name in "mnkg" if "g" in names else "mnk":
         match = _WHOLE_NUMBER.fullmatch(row.get(name, ""))
         if not match:
             raise ValueError(f"{where}: {name} must be a whole number in plain digits, got {row.get(name, '')!r:.40}")
         sizes[name.upper()] = int(match[1])
-    return Shape("", **sizes).checked(where)
+    return Shape(next((row[name] for name in _NAME_COLUMNS if name in row), ""), **sizes).checked(where)
 
 
 def read_csv(path: Path) -> list[Shape]:
@@ -122,7 +155,7 @@ def read_csv(path: Path) -> list[Shape]:
         for row in reader:
             cells = [cell.strip() for cell in row]
             is_total = any(cell.lower() in ("total", "sum") for cell in cells)
-            is_header = [cell.lower() for cell in cells] == names
+            is_header = {"m", "n", "k"} <= {cell.lower() for cell in cells}
             if any(cells) and not (_is_comment(cells, names) or is_total or is_header):
                 shapes.append(_shape_in_row(f"{path}, line {header + 1 + reader.line_num}", cells, names))
     except csv.Error as error:
@@ -132,41 +165,24 @@ def read_csv(path: Path) -> list[Shape]:
     return shapes
 
 
-def _config_size(path: Path, config: dict[str, Any], *keys: str) -> int:
-    for key in keys:
-        value = config.get(key)
-        if value is not None:
-            if type(value) is not int or value < 1:
-                raise ValueError(f"{path}: {key} must be a positive integer, got {value!r:.40}")
-            return value
-    raise ValueError(f"{path} is not a mixture-of-experts config: it has no {' or '.join(keys)}")
-
-
-def read_config(path: Path) -> Experts:
-    config = read_json(path, MAX_BYTES)
-    if isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
-    return Experts(
-        "experts",
-        _config_size(path, config, "n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
-        _config_size(path, config, "num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k"),
-        _config_size(path, config, "hidden_size"),
-        _config_size(path, config, "moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
-    )
+def read_models(source: str, tp: int = 1, ep: int = 1) -> list[Experts]:
+    """The layers of a model preset, a config.json or a folder that holds one. Any other source has none."""
+    path, preset = Path(source), source.lower()
+    if preset not in PRESETS and not path.exists():
+        raise ValueError(f"{source} is neither a file nor a preset ({', '.join(PRESETS)})")
+    models = list(_MODEL_PRESETS.get(preset, ()))
+    if preset not in PRESETS and (path.is_dir() or path.suffix.lower() == ".json"):
+        layers = read_expert_sizes(path / "config.json" if path.is_dir() else path)
+        models = [Experts(name, **asdict(sizes)) for name, sizes in layers.items()]
+    return [model.sharded(tp, ep) for model in models]
 
 
 def read_shapes(source: str, tokens: list[int] | None = None, tp: int = 1, ep: int = 1) -> list[Shape]:
     """`source` is a preset, a CSV, a config.json or a folder that holds one. The rest applies to models only."""
-    path, preset = Path(source), source.lower()
-    if preset not in PRESETS and not path.exists():
-        raise ValueError(f"{source} is neither a file nor a preset ({', '.join(PRESETS)})")
-    models = _MODEL_PRESETS.get(preset)
-    if preset not in PRESETS and (path.is_dir() or path.suffix.lower() == ".json"):
-        models = (read_config(path / "config.json" if path.is_dir() else path),)
-    if models:
-        return [shape for model in models for shape in model.sharded(tp, ep).shapes(tokens or TOKENS)]
+    if models := read_models(source, tp, ep):
+        return [shape for model in models for shape in model.shapes(tokens or TOKENS)]
     if tokens or tp > 1 or ep > 1:
         raise ValueError(f"--tokens, --tp and --ep apply to a model, but {source} gives its shapes outright")
-    if preset in _CUBE_PRESETS:
-        return [Shape("cube", 1, side, side, side) for side in _CUBE_PRESETS[preset]]
-    return read_csv(path)
+    if source.lower() in _CUBE_PRESETS:
+        return [Shape("cube", 1, side, side, side) for side in _CUBE_PRESETS[source.lower()]]
+    return read_csv(Path(source))

@@ -30,15 +30,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _jobs(shapes: list[Shape], layout: str, training: bool) -> list[tuple[Shape, str]]:
-    jobs = []
+    """Each problem once, under the first name that it has."""
+    jobs: dict[tuple[Shape, str], Shape] = {}
     for shape in shapes:
         if layout != "stacked" and shape.M % shape.G:
             raise ValueError(f"a {layout} layout needs m to be a multiple of g, got {shape.M} and {shape.G}")
-        shape, own = replace(shape, name=""), layout if shape.G > 1 else "dense"
-        jobs.append((shape, own))
-        if training:
-            jobs += [(replace(shape, N=shape.K, K=shape.N), own), (shape, "wgrad")]
-    return list(dict.fromkeys(jobs))
+        own = layout if shape.G > 1 else "dense"
+        gradients = [(replace(shape, N=shape.K, K=shape.N), own), (shape, "wgrad")] if training else []
+        for problem, kind in [(shape, own), *gradients]:
+            jobs.setdefault((replace(problem, name=""), kind), problem)
+    return [(problem, kind) for (_, kind), problem in jobs.items()]
 
 
 def _routing(layout: str, arguments: argparse.Namespace) -> Routing:
@@ -83,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     too_large = 0
     for number, (shape, layout) in enumerate(jobs, 1):
-        print(f"[{number}/{len(jobs)}] {layout}, m={shape.M} n={shape.N} k={shape.K} g={shape.G}: ", end="", flush=True)
+        print(f"[{number}/{len(jobs)}] {layout}, {shape.label}: ", end="", flush=True)
         try:
             entry, outcome = _tune(shape, layout, recipe, _routing(layout, arguments), gpu)
             save_entries(output, [entry])

@@ -13,7 +13,7 @@ from grouped_fp8._tools.shapes import PRESETS
 
 def roofline(tmp_path, words):
     main(["roofline", "--csv", str(tmp_path / "out.csv"), *words.split()])
-    with (tmp_path / "out.csv").open() as file:
+    with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         return [{k: v if k in ("name", "bound") else float(v) for k, v in row.items()} for row in csv.DictReader(file)]
 
 
@@ -61,8 +61,31 @@ def test_the_model_is_close_to_the_saved_measurements(tmp_path):
         assert statistics.median(abs(row[name] / float(old[f"measured_{name}"]) - 1) for row, old in pairs) < 0.1
 
 
-def test_plot(tmp_path):
-    roofline(tmp_path, f"--shapes qwen3 --fuse relu --plot {tmp_path / 'plot.png'}")
+def test_a_layer_is_the_sum_of_its_steps(tmp_path, recipe):
+    words = f"--recipe {recipe} --shapes qwen3 --tokens 1 8192"
+    layers, gemms = roofline(tmp_path, f"{words} --layer"), roofline(tmp_path, f"{words} --fuse swiglu")
+    for layer, up, down in zip(layers, gemms[::2], gemms[1::2], strict=True):
+        steps = [layer[f"{step}_us"] for step in ("dispatch", "up", "activation", "down", "combine")]
+        assert steps[1:4] == [up["fp8_gemm_us"], down["quantize_us"], down["fp8_gemm_us"]]
+        assert layer["fp8_us"] == pytest.approx(sum(steps), abs=0.03)
+    # Qwen3-30B's combine reads eight BF16 rows of 2048 for each token, and writes one.
+    assert layers[1]["combine_us"] == pytest.approx(8192 * 9 * 2048 * 2 / 3e6, rel=0.05)
+
+
+def test_names_are_kept_as_text(tmp_path, capsys):
+    names = ["up", "=1+1", "-2", "@a", "+b", "a;=1", 'café, "x"', "$\\bad$", "two\nlines\x1b[2J", ""]
+    with (tmp_path / "in.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["m", "n", "k", "Name"], *([1, 2, 3, name] for name in names)])
+    rows = roofline(tmp_path, f"--shapes {tmp_path / 'in.csv'} --plot {tmp_path / 'plot.png'}")
+    assert [row["name"] for row in rows] == [names[0], *(f"'{name}" for name in names[1:5]), *names[5:]]
+    assert '"a;=1"' in (tmp_path / "out.csv").read_text(encoding="utf-8")
+    table = capsys.readouterr().out
+    assert len(table.splitlines()) == 1 + len(names) and "two lines [2J" in table
+
+
+@pytest.mark.parametrize("words", ["--fuse relu", "--layer"])
+def test_plot(tmp_path, words):
+    roofline(tmp_path, f"--shapes qwen3 {words} --plot {tmp_path / 'plot.png'}")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -72,6 +95,8 @@ def test_refusals(tmp_path, monkeypatch):
     for message, words in {
         "--measure needs the GPU": "--shapes pow2 --measure",
         "would be overwritten": f"--shapes {tmp_path / 'out.csv'}",
+        "--layer needs --shapes with a model": "--shapes pow2 --layer",
+        "--layer takes neither": "--shapes qwen3 --layer --fuse relu",
         "apply to a model": "--shapes pow2 --tokens 4",
         "fast_accum needs": "--shapes pow2 --recipe blockwise --fast-accum",
     }.items():

@@ -24,6 +24,9 @@ def read(tmp_path, content, name="shapes.csv", **options):
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,,\n", ",\n")),
         '\ufeffsep=;\nMy shapes\n\nK;Note;G;N;M\n5120;"a;\nb";16;2048;512,0\n# idle\n256;#2;1;128;64',
         CLEAN + "m,n,k,g\n",
+        *(CLEAN.replace("g", name) for name in ("experts", "Groups", "num_experts", "# Local experts", "group count")),
+        CLEAN.replace("g", "experts") + "m,n,k,experts\n",
+        "m,n,k,g,experts,batch\n512,2048,5120,16,128,4\n64,128,256,1,8,4",
         CLEAN + "#1,2,3,4\n# 1,2,3,4\n#idle,,,\n# one, two, three",
         "name,m,n,k,g,note\n# one, two, three\n#1,512,2048,5120,16\n#N/A,64,128,256,1",
         "m,n,k,g,name\n512,2048,5120,16,up\n64,128,256,1,\n576,2176,5376,17,Total",
@@ -35,7 +38,7 @@ def test_forms_of_one_table(tmp_path, content):
 
 
 def test_g_is_optional(tmp_path):
-    assert read(tmp_path, "N,M,K\n128,64,256") == EXPECTED[1:]
+    assert read(tmp_path, "N,M,K\n128,64,256") == read(tmp_path, "N,M,K,group\n128,64,256,up") == EXPECTED[1:]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,8 @@ def test_g_is_optional(tmp_path):
         ("no header row .* UTF-8", CLEAN.encode("utf-16")),
         ("no shapes", "m,n,k\n"),
         ("two columns named m", "m,n,k,M\n1,2,3,4"),
+        ("'experts' and 'groups' could both count", "m,n,k,experts,groups\n1,2,3,4,5"),
+        *((f"line 2: the column '{name}' may count", f"m,n,k,{name}\n1,2,3,4") for name in ("e", "group", "expert no")),
         ("line 2: n must be a whole number .* '2.048'", "m;n;k\n1;2.048;3"),
         ("line 2: n must be a whole number .* '2,000'", "m;n;k\n1;2,000;3"),
         *(
@@ -84,6 +89,14 @@ def test_model_configs(tmp_path, config, nested):
     assert len(read_shapes(str(tmp_path))) == 12
     with pytest.raises(ValueError, match="tp must divide"):
         read_shapes(str(tmp_path), tp=5)
+
+
+def test_sizes_that_differ_by_layer(tmp_path):
+    config = {"num_experts": 8, "moe_topk": [1, 2, 2], "hidden_size": 64, "moe_intermediate_size": [96, 32, 32]}
+    shapes = read(tmp_path, json.dumps(config), "config.json", tokens=[5])
+    assert shapes == [(8, 5, 192, 64), (8, 5, 64, 96), (8, 10, 64, 64), (8, 10, 64, 32)]
+    with pytest.raises(ValueError, match="differ in length"):
+        read(tmp_path, json.dumps(config | {"moe_topk": [1, 2]}), "config.json")
 
 
 def test_a_dense_model_is_refused(tmp_path):
