@@ -8,6 +8,7 @@ import csv
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _TIME_WEIGHT = 0.15  # keeps the estimates near the times, so that they carry to
 class Record:
     name: str
     sizes: tuple[int, int, int, int]  # M, N, K, G
-    layout: str
+    layout: Any
     recipe: g8.Recipe
     times: dict[tuple[str, int], float]
 

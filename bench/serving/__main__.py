@@ -22,7 +22,7 @@ import grouped_fp8 as g8
 from ..problems import HERE, require_kernels
 from ..report import Results, Row
 from . import report
-from .layers import ACTIVATIONS, LAYERS, RECIPES, ROUTINGS, TOKENS, Batch, Contender, Layer, Weights, our_contenders
+from .layers import LAYERS, RECIPES, ROUTINGS, TOKENS, Batch, Contender, Layer, Weights, our_contenders
 from .measure import Heat, host_time, profile
 
 # The peers that can run on a layer at so many tokens, and why each other one cannot.
@@ -35,13 +35,13 @@ _MAX_PROCESSES = 14  # each holds a layer and its scratch memory, up to 5 GB of 
 def parse_layer(text: str) -> Layer:
     if text in LAYERS:
         return LAYERS[text]
-    match = re.fullmatch(rf"([\w.-]+)=((?:[1-9]\d*,){{3}}[1-9]\d*)(?:,({'|'.join(ACTIVATIONS)}))?", text)
+    match = re.fullmatch(r"([\w.-]+)=((?:[1-9]\d*,){3}[1-9]\d*)(,gpt_oss)?", text)
     if not match:
         raise argparse.ArgumentTypeError(f"must be one of {', '.join(LAYERS)}, or {_LAYER_FORM}, got {text!r}")
     experts, top_k, hidden, intermediate = map(int, match[2].split(","))
     if top_k > experts:
         raise argparse.ArgumentTypeError(f"TOP_K must be at most G, got {text!r}")
-    return Layer(match[1], experts, top_k, hidden, intermediate, match[3] or "swiglu")
+    return Layer(match[1], experts, top_k, hidden, intermediate, "gpt_oss" if match[3] else "swiglu")
 
 
 def parse_arguments() -> argparse.Namespace:

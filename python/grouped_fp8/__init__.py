@@ -3,7 +3,6 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from . import compat
 from ._formats.gates import ActivationName, Gate
 from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._formats.quantize import quantize, quantize_weight
@@ -17,6 +16,9 @@ from ._ops.library import backend
 from ._planning.plan import Plan, configs, override, plan
 from ._planning.tuning import load_from_environment as _load_from_environment
 from ._planning.tuning import load_tuning
+
+# isort: split
+from . import compat  # last, because it is built on the names above
 
 __version__ = "0.1.0"
 

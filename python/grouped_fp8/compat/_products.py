@@ -5,16 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _ops
+from .. import QuantizedTensor, _ops, from_blocked, grouped_linear
 from .._arguments import as_group_tensor, check_device, check_float, check_tensor
-from .._formats.layouts import from_blocked
-from .._formats.recipe import BLOCK, FP8
 from .._formats.storage import ceil_div, round_up
-from .._formats.tensor import QuantizedTensor
-from .._linear.function import grouped_linear
 
-_MX_BLOCK = BLOCK["mxfp8"]
-_STAGE = 128  # a weight gradient's kernel reads groups that start on these
+FP8 = torch.float8_e4m3fn
+_MX_BLOCK = 32
+_TILE_K = 128  # the weight gradient's kernel needs each group to start on a multiple of this
 
 
 def check_fp8(function: str, name: str, data: Tensor, *dims: int) -> None:
@@ -47,7 +44,7 @@ def _unblocked(blocked: Tensor, data: Tensor, offs: Tensor | None, groups_along:
     return from_blocked(blocked, shape, offs, groups_along=groups_along)
 
 
-def mx_by_rows(
+def mx_over_rows(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, offs: Tensor, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     """`[M, K]` by `[G, N, K]`, with blocked scales."""
@@ -55,7 +52,7 @@ def mx_by_rows(
     return grouped_linear(x, QuantizedTensor(b, _unblocked(b_scale, b, None), "mxfp8"), offs, out_dtype=dtype, out=out)
 
 
-def by_columns(
+def over_k_groups(
     function: str,
     operands: tuple[Tensor, Tensor],
     scales: tuple[Tensor, Tensor],
@@ -64,16 +61,16 @@ def by_columns(
     dtype: torch.dtype,
 ) -> Tensor:
     """`[M, K]` by `[N, K]` over each group of K, as `[G, M, N]`. Scales are `[G, rows]`, or blocked."""
-    depth = operands[0].shape[1]
+    total_k = operands[0].shape[1]
     check_device(function, "the second operand", operands[1], operands[0].device)
-    offs = as_group_tensor(function, "offs", offs, operands[0].device, depth)
+    offs = as_group_tensor(function, "offs", offs, operands[0].device, total_k)
     if 0 in (*operands[0].shape, *operands[1].shape):
         return operands[0].new_zeros(len(offs), len(operands[0]), len(operands[1]), dtype=dtype)
-    columns = round_up(depth + len(offs) * (_STAGE - 1), _STAGE)
+    columns = round_up(total_k + len(offs) * (_TILE_K - 1), _TILE_K)
 
     def padded(matrices: tuple[Tensor, ...], ends: Tensor, block: int) -> tuple[Tensor, list[Tensor]]:
-        spans = _ops.group_extents(matrices[0].T, ends, None, _STAGE // block)
-        arguments = (spans, _STAGE // block, columns // block)
+        spans = _ops.group_extents(matrices[0].T, ends, None, _TILE_K // block)
+        arguments = (spans, _TILE_K // block, columns // block)
         return spans, [_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
 
     if recipe == "mxfp8":
@@ -86,4 +83,4 @@ def by_columns(
     else:
         first, second = (scale.contiguous() for scale in scales)
     spans, (a, b) = padded(operands, offs, 1)
-    return _ops.wgrad_gemm(a.view(FP8), b.view(FP8), first, second, spans, depth, recipe, dtype)
+    return _ops.wgrad_gemm(a.view(FP8), b.view(FP8), first, second, spans, total_k, recipe, dtype)

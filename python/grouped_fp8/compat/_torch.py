@@ -3,21 +3,57 @@
 import torch
 from torch import Tensor
 
+from .. import Recipe, grouped_linear
 from .._arguments import as_group_tensor, check_float, check_tensor
-from .._formats.recipe import Recipe
-from .._linear.function import grouped_linear
-from ._products import by_columns, check_fp8, mx_by_rows, row_scales, rowwise
+from ._products import check_fp8, mx_over_rows, over_k_groups, row_scales, rowwise
+
+MX_SCALE_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *, recipe: Recipe | str = "rowwise") -> Tensor:
-    """Stands in for `torch._grouped_mm` with `b` as `[G, K, N]`, and is differentiable."""
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    recipe: Recipe | str = "rowwise",
+) -> Tensor:
+    """Stands in for `torch._grouped_mm`. It quantizes both operands, and is differentiable.
+
+    Args:
+        a, b: `[M, K]` or `[G, C, K]` by `[G, K, N]`; or `[G, M, K]` by `[K, N]`. Plain tensors, or both DTensors.
+        offs: `[G]` integers, where each group ends along M or N of the 2-D operand.
+        bias: `[G, N]`, for a plain `b` of `[G, K, N]`.
+        out_dtype: as for `grouped_linear`.
+        recipe: how the operands are quantized.
+
+    Example:
+        >>> g8.compat.grouped_mm(torch.randn(6, 64), torch.randn(2, 64, 32), torch.tensor([2, 6])).shape
+        torch.Size([6, 32])
+    """
     check_tensor("grouped_mm", "a", a)
     check_tensor("grouped_mm", "b", b)
-    if b.ndim != 3 or a.ndim not in (2, 3) or a.shape[-1] != b.shape[1]:
+    if (a.ndim, b.ndim) not in ((2, 3), (3, 3), (3, 2)) or a.shape[-1] != b.shape[-2]:
+        remedy = "; groups along K are a weight gradient, which autograd computes" if a.ndim == b.ndim == 2 else ""
         raise ValueError(
-            f"grouped_mm: a must be [M, K] or [G, C, K] and b [G, K, N], got shapes {list(a.shape)} and {list(b.shape)}"
+            "grouped_mm: a by b must be [M, K] or [G, C, K] by [G, K, N], or [G, M, K] by [K, N], got shapes "
+            f"{list(a.shape)} and {list(b.shape)}{remedy}"
         )
-    return grouped_linear(a, b.mT, offs, recipe=recipe)
+    is_sharded = hasattr(a, "device_mesh") or hasattr(b, "device_mesh")
+    if bias is not None and (is_sharded or b.ndim == 2):
+        raise ValueError("grouped_mm: bias needs b as a plain [G, K, N] tensor; add it to the result instead")
+    if b.ndim == 2:
+        return grouped_mm(b.T, a.mT, offs, None, out_dtype, recipe=recipe).T.contiguous()
+
+    def multiply(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+        return grouped_linear(a, b.mT, offs, bias=bias, recipe=recipe, out_dtype=out_dtype)
+
+    if is_sharded:
+        from ._sharded import sharded_product  # here, because DTensor is slow to import and some builds lack it
+
+        return sharded_product(multiply, a, b, offs)
+    return multiply(a, b, offs)
 
 
 def check_pair(function: str, names: tuple[str, str], a: Tensor, b: Tensor, offs: Tensor | None) -> None:
@@ -50,12 +86,14 @@ def scaled_grouped_mm(
     function = "scaled_grouped_mm"
     check_pair(function, ("mat_a", "mat_b"), mat_a, mat_b, offs)
     check_tensor(function, "scale_a", scale_a)
+    if isinstance(scale_b, torch.nn.functional.ScalingType | list):
+        raise TypeError(f"{function}: takes torch._{function}'s arguments; for these, use compat.functional.{function}")
     check_tensor(function, "scale_b", scale_b)
     if bias is not None or scale_result is not None:
         raise ValueError(f"{function}: takes no bias or scale_result, as the original takes none; use grouped_linear")
     dtype = out_dtype or torch.bfloat16
     check_float(function, "out_dtype", dtype)
-    a, b, is_mx = mat_a, mat_b.mT, scale_a.element_size() == 1
+    a, b, is_mx = mat_a, mat_b.mT, scale_a.dtype in MX_SCALE_DTYPES
     if is_mx and a.ndim == 3:
         raise ValueError(f"{function}: MXFP8 needs mat_a as [M, K], got shape {list(a.shape)}")
     if offs is not None and a.ndim == b.ndim == 2:
@@ -63,9 +101,9 @@ def scaled_grouped_mm(
             groups = len(as_group_tensor(function, "offs", offs, a.device, a.shape[1]))
             scale_a = row_scales(function, "scale_a", scale_a, (groups, len(a)), a.device)
             scale_b = row_scales(function, "scale_b", scale_b, (groups, len(b)), a.device)
-        return by_columns(function, (a, b), (scale_a, scale_b), offs, "mxfp8" if is_mx else "rowwise", dtype)
+        return over_k_groups(function, (a, b), (scale_a, scale_b), offs, "mxfp8" if is_mx else "rowwise", dtype)
     if offs is not None and is_mx:
-        return mx_by_rows(a, b, scale_a, scale_b, offs, dtype)
+        return mx_over_rows(a, b, scale_a, scale_b, offs, dtype)
 
     left, right = rowwise(function, "scale_a", a, scale_a), rowwise(function, "scale_b", b, scale_b)
     recipe = Recipe("rowwise", fast_accum=use_fast_accum)

@@ -1,9 +1,15 @@
 """The drop-in names against float64 and, where they run, against the originals."""
 
 import importlib
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import offsets, random_operands, relative_error
 from reference import product, values
 
@@ -12,6 +18,7 @@ from grouped_fp8 import compat
 
 SIZES, N, K = [32, 0, 160, 64], 144, 288
 BF16_ERROR = 4e-3
+ROW = F.ScalingType.RowWise
 
 
 def original(name):
@@ -107,7 +114,8 @@ def test_against_the_original(form):
     if form == "2d-2d":
         arguments = by_depth("rowwise", "cuda", (32, 160, 64))[0]  # torch leaves an empty group's result unwritten
     options = {"tma_persistent": False} if form == "dense" else {}  # its default needs an older Triton
-    assert_matches(getattr(compat, name)(*arguments), original(name)(*arguments, **options), 2 * BF16_ERROR)
+    ours, theirs = (call(*arguments, **options) for call in (getattr(compat, name), original(name)))
+    assert_matches(ours, theirs, 2 * BF16_ERROR)
 
 
 @pytest.mark.gpu
@@ -135,6 +143,107 @@ def test_quantizer_caps_the_maximum(device):
     assert data.float().tolist() == [[224, -448, 112]] and scale.tolist() == pytest.approx([2 / 448])
 
 
+@pytest.mark.parametrize("shape", [(5, 21), (3, 5, 21), (2, 2, 5, 21)])
+def test_quantizer_options(device, shape):
+    a = torch.randn(shape, device=device).bfloat16()
+    a[..., 0, :] *= 1e-5
+    sizes = torch.tensor([2, 0, 9, 5][: a.shape[:-2].numel()], device=device).view(shape[:-2])
+    is_used = torch.arange(5, device=device) < sizes[..., None]
+    arguments = a.where(is_used[..., None], torch.nan), None, sizes, False, torch.device("cpu"), 16, 1 / 512
+    data, scale = compat.quantize_fp8_row(*arguments)
+    assert data.is_cpu and scale.is_cpu and data.shape == (*shape[:-1], 32) and data.is_contiguous()
+    a, is_used = a.double().cpu(), is_used.cpu()
+    expected_scale = a.abs().amax(-1).clamp_min(1 / 512) / 448
+    torch.testing.assert_close(scale.double(), expected_scale.where(is_used, 1), rtol=1e-6, atol=0)
+    expected = (a / expected_scale[..., None]).to(data.dtype).double() * is_used[..., None]
+    assert (data.double() != torch.nn.functional.pad(expected, (0, 11))).double().mean() < 0.01
+    assert not data.double()[~is_used].any() and not data.double()[..., 21:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_dense_options(device, dtype):
+    _, (a, b, _, b_scale, _), _ = make_call("dense", device)
+    result = compat.matmul_fp8_row(a, b, None, b_scale, None, dtype, False, False, tma_persistent=False)
+    expected = a.double() @ (b.double() * b_scale[:, None]).T
+    assert result.dtype == dtype and relative_error(result, expected) < 1e-3
+
+
+def test_lists_joined(device):
+    x, w = random_operands([5, 9], "rowwise", device, N, K)
+    lists = (x.data.split([5, 9]), w.data.unbind(), x.scale.split([5, 9]), w.scale.unbind())
+    assert_matches(compat.f8f8bf16_rowwise_grouped_cat(*lists), product(x, w, [5, 9]))
+
+
+@pytest.mark.parametrize("form", ["2d-3d", "3d-2d", "3d-3d", "2d-2d", "mx 2d-3d", "mx 2d-2d"])
+def test_functional_scaled_grouped_mm(device, form):
+    _, (a, b, a_scale, b_scale, *offs), expected = make_call(form, device)
+    kind, swizzle = (F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4) if "mx" in form else (ROW, None)
+    arguments = (a, b, a_scale, kind, [b_scale], [kind], swizzle, swizzle, None, *offs)
+    assert_matches(compat.functional.scaled_grouped_mm(*arguments, contraction_dim=(-1, -2)), expected)
+    if form == "2d-3d":
+        compiled = torch.compile(compat.functional.scaled_grouped_mm, fullgraph=True, backend="aot_eager")
+        assert_matches(compiled(*arguments), expected)
+
+
+@pytest.mark.parametrize("name", ["grouped_mm", "scaled_grouped_mm"])
+def test_functional_signatures_are_torch_s(name):
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (compat.functional, F))
+    ours, theirs = ([(each.name, each.kind, each.default) for each in side] for side in (ours, theirs))
+    assert ours[: len(theirs)] == theirs
+
+
+def test_functional_errors():
+    _, (a, b, a_scale, b_scale, offs), _ = make_call("2d-3d", "cpu")
+    good = {"scale_a": a_scale, "scale_recipe_a": ROW, "scale_b": b_scale, "scale_recipe_b": ROW, "offs": offs}
+    mx = {"scale_recipe_b": F.ScalingType.BlockWise1x32, "swizzle_b": F.SwizzleType.SWIZZLE_32_4_4}
+    for message, change in {
+        "scale_recipe_a must be": {"scale_recipe_a": F.ScalingType.BlockWise1x16},
+        "scale_a must have one entry": {"scale_a": [a_scale, a_scale]},
+        "swizzle_b must be SWIZZLE_32_4_4": mx | {"swizzle_b": None},
+        "scale_b must be float8_e8m0fnu": mx,
+        "contraction_dim must be": {"contraction_dim": (1, 2)},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            compat.functional.scaled_grouped_mm(a, b, **good | change)
+    with pytest.raises(TypeError, match=r"use compat\.functional"):
+        compat.scaled_grouped_mm(a, b, a_scale, ROW, b_scale, ROW)
+
+
+@pytest.mark.parametrize("shapes", [((256, K), (4, K, N)), ((4, 16, K), (4, K, N)), ((4, N, K), (K, 256))])
+def test_grouped_mm_against_torch_s_on_exact_values(device, shapes):
+    """Every recipe holds 1.75 times a power of two exactly, so only the sums' rounding is left."""
+
+    def exact(*shape):
+        return 1.75 * torch.randn(shape).sign() * 2.0 ** torch.randint(-2, 2, shape)
+
+    a, b = (exact(*shape).requires_grad_() for shape in shapes)
+    offs = offsets(SIZES, "cpu").int() if a.ndim + b.ndim == 5 else None
+    expected = torch._grouped_mm(a, b, offs)
+    moved = [each.to(device) if each is not None else None for each in (a, b, offs)]
+    result = compat.functional.grouped_mm(*moved[:2], offs=moved[2], out_dtype=torch.float16).cpu()
+    assert result.dtype == torch.float16 and result.is_contiguous()
+    dy = exact(*expected.shape)
+    ours, theirs = ([y, *torch.autograd.grad(y, (a, b), dy.to(y.dtype))] for y in (result, expected))
+    assert all(relative_error(got, wanted.double()) < 1e-3 for got, wanted in zip(ours, theirs, strict=True))
+
+
+def test_grouped_mm_adds_a_bias_and_refuses_groups_of_k():
+    a, b, bias, offs = torch.zeros(6, 32), torch.randn(2, 32, 8), torch.randn(2, 8), torch.tensor([2, 6])
+    assert compat.grouped_mm(a, b, offs, bias).equal(bias[[0, 0, 1, 1, 1, 1]])
+    with pytest.raises(ValueError, match="groups along K"):
+        compat.grouped_mm(a, b[0], offs)
+
+
+def test_dtensor_operands():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", Path(__file__).with_name("dtensor_worker.py")]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(launcher, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    errors = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert len(errors) == 4 * 5 + 5 * 5 + 5 * 4 + 1 and max(errors) < 1e-5, result.stdout
+
+
 def test_groups_of_k_of_any_size(device):
     arguments, expected = by_depth("rowwise", device, (5, 131, 0, 1))
     for result, wanted in zip(compat.scaled_grouped_mm(*arguments, out_dtype=torch.float32), expected, strict=True):
@@ -145,7 +254,7 @@ def test_groups_of_k_of_any_size(device):
 def test_output_argument(device, form):
     _, arguments, expected = make_call(form, device)
     output = torch.empty_like(expected, dtype=torch.bfloat16)
-    assert compat.mx8mx8bf16_grouped_mm(*arguments, output) is output
+    assert compat.mx8mx8bf16_grouped_mm(*arguments, output, sum(SIZES)) is output
     assert_matches(output, expected)
 
 
