@@ -4,6 +4,7 @@ G8_CUDA, G8_ARCHITECTURES, G8_BUILD_DIR, CUTLASS_DIR and CMAKE_BUILD_PARALLEL_LE
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,29 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+ARCHITECTURES = (89, 90, 100, 120)
+
+
+def gpus_present() -> set[int]:
+    """The compute capabilities of this machine's GPUs. Asks the driver, since the build's torch may be CPU-only."""
+    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return set()
+    return {10 * int(major) + int(minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)}
+
+
+def architectures() -> str:
+    """What G8_ARCHITECTURES lists. If it is unset, those that this machine's GPUs run, or all if there are none."""
+    requested = os.environ.get("G8_ARCHITECTURES", "")
+    if requested.lower() not in ("", "all"):
+        return requested
+    gpus = set() if requested else gpus_present()
+    # Machine code also runs on later GPUs of the same major version.
+    needed = [each for each in ARCHITECTURES if any(each // 10 == gpu // 10 and each <= gpu for gpu in gpus)]
+    return ",".join(map(str, needed or ARCHITECTURES))
 
 
 class CMakeBuild(build_ext):
@@ -23,9 +47,7 @@ class CMakeBuild(build_ext):
         with tempfile.TemporaryDirectory() as scratch:
             build = os.environ.get("G8_BUILD_DIR", scratch)
             options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DG8_CUDA={os.environ.get('G8_CUDA', 'AUTO')}"]
-            # Unsetting it restores the default in a folder that an earlier build has configured.
-            architectures = os.environ.get("G8_ARCHITECTURES")
-            options.append(f"-DG8_ARCHITECTURES={architectures}" if architectures else "-UG8_ARCHITECTURES")
+            options.append(f"-DG8_ARCHITECTURES={architectures()}")
             subprocess.run(
                 ["cmake", "-S", Path(__file__).resolve().parent, "-B", build, "-GNinja", *options], check=True
             )
