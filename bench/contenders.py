@@ -114,10 +114,10 @@ def _deepgemm_masked(call: Call) -> Runner | None:
 
 
 def _torchao_mx(call: Call) -> Runner:
-    from torchao.prototype.moe_training.mxfp8_grouped_mm import _emulated_mxfp8_scaled_grouped_mm_2d_3d as emulated
+    from torchao.prototype.moe_training.mxfp8_grouped_mm import _emulated_mxfp8_scaled_grouped_mm_2d_3d
 
     x, w = call.operands.quantized(g8.Recipe("mxfp8"))
-    return Runner(lambda: emulated(x.data, x.scale, w.data, w.scale, call.offs))
+    return Runner(lambda: _emulated_mxfp8_scaled_grouped_mm_2d_3d(x.data, x.scale, w.data, w.scale, call.offs))
 
 
 def _dequantize_then_bf16(call: Call) -> Runner:

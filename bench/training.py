@@ -48,13 +48,17 @@ def _bf16(x: Tensor, w: Tensor, offs: Tensor) -> Tensor:
 
 
 def torchao_layers() -> dict[str, Layer]:
-    from torchao.prototype.moe_training.fp8_grouped_mm import _to_fp8_rowwise_then_scaled_grouped_mm as rowwise
-    from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm as mxfp8
+    from torchao.prototype.moe_training.fp8_grouped_mm import _to_fp8_rowwise_then_scaled_grouped_mm
+    from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
     from torchao.quantization.quantize_.common import KernelPreference
 
     layers = {
-        "torchao_rowwise": lambda x, w, offs: rowwise(x, w.mT, offs, pad_token_groups_for_grouped_mm=False),
-        "torchao_mxfp8": lambda x, w, offs: mxfp8(x, w.mT, offs, kernel_preference=KernelPreference.EMULATED),
+        "torchao_rowwise": lambda x, w, offs: _to_fp8_rowwise_then_scaled_grouped_mm(
+            x, w.mT, offs, pad_token_groups_for_grouped_mm=False
+        ),
+        "torchao_mxfp8": lambda x, w, offs: _to_mxfp8_then_scaled_grouped_mm(
+            x, w.mT, offs, kernel_preference=KernelPreference.EMULATED
+        ),
     }
     return {name: torch.compile(layer, dynamic=False) for name, layer in layers.items()}
 

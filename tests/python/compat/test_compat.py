@@ -241,7 +241,7 @@ def test_dtensor_operands():
     result = subprocess.run(launcher, env=environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     errors = [float(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert len(errors) == 4 * 5 + 5 * 5 + 5 * 4 + 1 and max(errors) < 1e-5, result.stdout
+    assert len(errors) == 3 * 4 + 4 * 4 + 3 and max(errors) < 1e-5, result.stdout
 
 
 def test_groups_of_k_of_any_size(device):

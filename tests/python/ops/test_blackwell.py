@@ -12,8 +12,8 @@ from cases import assert_exact, linear32, steps
 
 import grouped_fp8 as g8
 from grouped_fp8 import _core
-from grouped_fp8._formats import blocked_cache as _blocked_cache
-from grouped_fp8._linear import operands as _operands
+from grouped_fp8._formats import blocked_cache
+from grouped_fp8._linear import operands
 from grouped_fp8._ops.library import LIBRARY
 from grouped_fp8._portable import common
 
@@ -49,9 +49,9 @@ def test_the_kernels_are_off_and_the_warning_says_how_to_try_them(monkeypatch):
 def test_a_weights_scales_are_blocked_once_for_each_value(monkeypatch):
     """The portable GEMM reads blocked scales too, so it can stand in."""
     made = []
-    monkeypatch.setattr(_operands, "SM100_REQUESTED", True)
-    monkeypatch.setattr(_blocked_cache, "backend", lambda device: "sm100")
-    monkeypatch.setattr(_blocked_cache, "to_blocked", lambda scale: made.append(scale.shape) or g8.to_blocked(scale))
+    monkeypatch.setattr(operands, "SM100_REQUESTED", True)
+    monkeypatch.setattr(blocked_cache, "backend", lambda device: "sm100")
+    monkeypatch.setattr(blocked_cache, "to_blocked", lambda scale: made.append(scale.shape) or g8.to_blocked(scale))
     x, w, expected = steps([3, 4], "mxfp8", "cpu", 130, 160)
     held = w.scale.view(torch.uint8)
     for _ in range(3):
@@ -60,7 +60,7 @@ def test_a_weights_scales_are_blocked_once_for_each_value(monkeypatch):
     held += 1
     assert_exact(linear32(x, w, [3, 7]), 2 * expected)
     assert_exact(linear32(x, g8.QuantizedTensor(w.data[0], held[0], "mxfp8"))[:3], 2 * expected[:3])
-    assert len(made) == 3 and len(_blocked_cache._copies) == 1
+    assert len(made) == 3 and len(blocked_cache._copies) == 1
     del w, held
     gc.collect()
-    assert not _blocked_cache._copies
+    assert not blocked_cache._copies

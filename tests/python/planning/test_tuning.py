@@ -16,7 +16,7 @@ from cases import offsets, random_operands
 import grouped_fp8 as g8
 from grouped_fp8 import _core
 from grouped_fp8.__main__ import main
-from grouped_fp8._planning import tuning as _tuning
+from grouped_fp8._planning import tuning
 from grouped_fp8._tools import candidates, tune
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -95,7 +95,7 @@ def test_a_bad_file_changes_nothing(tmp_path, no_gpu, message, content):
     bad = tmp_path / "bad.json"
     bad.write_text(content) if isinstance(content, str) else write(bad, *content)
     before = bad.read_bytes()
-    for use in (g8.load_tuning, lambda path: _tuning.save_entries(path, [ENTRY])):
+    for use in (g8.load_tuning, lambda path: tuning.save_entries(path, [ENTRY])):
         with pytest.raises(ValueError, match=f"bad.json.*{message}"):
             use(bad)
     assert source() == "tuned" and bad.read_bytes() == before
@@ -145,8 +145,8 @@ def test_saving_merges_and_keeps_what_it_does_not_know(tmp_path):
     (tmp_path / "link.json").symlink_to("real.json")
     fresh = [ENTRY | {"m": 4096, "tokens": 16}, *(ENTRY | {"n": n} for n in range(1, 17))]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda entry: _tuning.save_entries(tmp_path / "link.json", [entry]), fresh))
-    saved = _tuning.read_entries(tmp_path / "real.json")
+        list(pool.map(lambda entry: tuning.save_entries(tmp_path / "link.json", [entry]), fresh))
+    saved = tuning.read_entries(tmp_path / "real.json")
     assert len(saved) == 18 and all(entry in saved for entry in (foreign, *fresh))
     assert (tmp_path / "real.json").stat().st_mode & 0o777 == 0o640 and len(list(tmp_path.iterdir())) == 2
 
@@ -170,15 +170,33 @@ def test_an_interrupted_run_keeps_what_it_finished(tmp_path, no_gpu, monkeypatch
             return {choice: 1.0 if choice[0] == "sm90_64x16" else 2.0 for choice in choices}
 
     gpu, path = _core.named_gpu("H100"), tmp_path / "t.json"
-    choices = _core.candidates(_tuning.problem_of(ENTRY), gpu)
+    choices = _core.candidates(tuning.problem_of(ENTRY), gpu)
     monkeypatch.setattr(tune, "target_gpu", lambda _: gpu)
     monkeypatch.setattr(tune, "Trial", ScriptedTrial)
     shutil.copy(FORMAT_1, path)
     with pytest.raises(SystemExit, match="130"):
         main(f"tune --m 100 200 300 --n 512 --k 768 --g 8 --output {path}".split())
     assert "[2/3] stacked, m=200 n=512 k=768 g=8: sm90_64x16" in capsys.readouterr().out
-    assert g8.load_tuning(path) == 2 + len(_tuning.read_entries(FORMAT_1))
+    assert g8.load_tuning(path) == 2 + len(tuning.read_entries(FORMAT_1))
     assert [source(m) for m in (100, 200, 300)] == ["tuned", "tuned", "heuristic"]
+
+
+def test_tuning_a_model_covers_the_gemms_of_its_layer(tmp_path, no_gpu, monkeypatch, capsys):
+    class ScriptedTrial:
+        def __init__(self, shape, layout, routing):
+            self.problem = _core.Problem("test", layout, shape.M, shape.N, shape.K, shape.G, "rowwise", False)
+
+        def times(self, recipe, rounds):
+            return dict.fromkeys(_core.candidates(self.problem, gpu), 1.0)
+
+    gpu, path = _core.named_gpu("H100"), tmp_path / "t.json"
+    monkeypatch.setattr(tune, "target_gpu", lambda _: gpu)
+    monkeypatch.setattr(tune, "Trial", ScriptedTrial)
+    config = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 512, "moe_intermediate_size": 96}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    main(f"tune --shapes {tmp_path} --tokens 5 --output {path}".split())
+    assert "[2/2] stacked, experts-down m=10" in capsys.readouterr().out and g8.load_tuning(path) == 2
+    assert source(10, 192, 512, 8) == source(10, 512, 96, 8) == "tuned"
 
 
 @pytest.mark.parametrize(
