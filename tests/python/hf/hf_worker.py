@@ -1,0 +1,204 @@
+"""Run by test_hf_distributed.py on two ranks. Prints each case's name and its error, or "ok"."""
+
+import copy
+import inspect
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from hf_models import (
+    BLOCKWISE,
+    assert_matches,
+    build,
+    experts_of,
+    load_natively,
+    logits,
+    transformers,
+    write_checkpoint,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
+
+import grouped_fp8 as g8
+
+WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "moe_intermediate_size": 256}
+
+
+def saved(folder, name="qwen3_moe", **fields):
+    """Each rank writes its own copy of the same model."""
+    torch.manual_seed(0)
+    model = build(name, **WIDE | fields)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    model.config.save_pretrained(folder)
+    return model
+
+
+def frozen(model, recipe="rowwise"):
+    model = copy.deepcopy(model)
+    g8.hf.enable(model, recipe, freeze=True)
+    return model
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False)
+    )
+
+
+def assert_halved(model):
+    for weight in (experts_of(model)[0].gate_up_proj, experts_of(model)[0].down_proj):
+        assert weight.element_size() == 1 and 2 * weight.to_local().numel() == weight.numel()
+
+
+def assert_same_gradients(model, alone):
+    for each in (model, alone):
+        logits(each).square().mean().backward()
+    for key, expected in alone.named_parameters():
+        if expected.requires_grad:
+            grad = getattr(model, "module", model).get_parameter(key).grad
+            grad = grad.full_tensor() if isinstance(grad, DTensor) else grad
+            assert (grad - expected.grad).norm() < 0.01 * expected.grad.norm(), key
+
+
+def ddp(folder, adapters):
+    model = frozen(saved(folder))
+    model = with_lora(model) if adapters else model
+    alone, wrapped = copy.deepcopy(model), torch.nn.parallel.DistributedDataParallel(model)
+    wrapped.get_input_embeddings = model.get_input_embeddings
+    assert not any("experts" in name for name in wrapped.named_module_buffers)
+    assert_same_gradients(wrapped, alone)
+
+
+def shard(model, **options):
+    for layer in (module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")):
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
+
+
+def fsdp(folder, name):
+    alone = frozen(saved(folder, name))
+    model = shard(copy.deepcopy(alone))
+    assert_halved(model)
+    assert_same_gradients(model, alone)
+    trained = build(name, **WIDE)
+    experts_of(model)[0].load_state_dict(experts_of(trained)[0].state_dict())
+    experts_of(alone)[0].load_state_dict(experts_of(trained)[0].state_dict())
+    assert_matches(logits(model), logits(alone))
+
+
+def fsdp_with_lora(folder):
+    alone = with_lora(frozen(saved(folder)))
+    assert_same_gradients(shard(copy.deepcopy(alone)), alone)
+
+
+def fsdp_in_mixed_precision(folder):
+    alone, policy = frozen(saved(folder).bfloat16()), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    with pytest.raises(RuntimeError, match="ignored_params"):
+        logits(shard(copy.deepcopy(alone), mp_policy=policy))
+    model = copy.deepcopy(alone)
+    scales = {parameter for name, parameter in model.named_parameters() if "_scale" in name}
+    assert torch.equal(logits(shard(model, mp_policy=policy, ignored_params=scales)), logits(alone))
+
+
+def fsdp_on_loading(folder):
+    alone = frozen(saved(folder))
+    model = g8.hf.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
+    assert_halved(model)
+    assert_same_gradients(model, alone)
+
+
+def parallel_config(kind):
+    """Later versions of transformers split experts only whole, unless given a plan."""
+    if "ep_size" not in inspect.signature(DistributedConfig).parameters:
+        return DistributedConfig(tp_size=2, enable_expert_parallel=kind == "experts")
+    return DistributedConfig(tp_size=2, ep_size=2 if kind == "experts" else None)
+
+
+def parallel(folder, name, kind, how, recipe):
+    plain, options = saved(folder, name), {"distributed_config": parallel_config(kind)}
+    if how == "from_pretrained":
+        model = g8.hf.from_pretrained(folder, recipe, **options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        g8.hf.enable(model, recipe, freeze=how == "freeze")
+    alone = frozen(plain, recipe)
+    with torch.no_grad():
+        result, expected = logits(model), logits(alone)
+    if kind == "tensor" and recipe == "rowwise":  # each rank scales its own half of the activations
+        assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
+    else:
+        assert_matches(result, expected)
+    if how != "enable" and (kind, name) != ("tensor", "qwen3_moe"):
+        assert_halved(model)
+    if how == "from_pretrained":
+        model.save_pretrained(folder.parent / "gathered")
+        assert torch.equal(logits(g8.hf.from_pretrained(folder.parent / "gathered")), logits(alone))
+        dist.barrier()
+
+
+def parallel_checkpoint(folder, name, kind, natively):
+    torch.manual_seed(0)
+    shared = folder.parent / "checkpoint"  # save_pretrained writes on the first rank alone
+    if dist.get_rank() == 0:
+        write_checkpoint(build(name, **WIDE), shared, "blockwise", BLOCKWISE)
+    dist.barrier()
+    options = {"distributed_config": parallel_config(kind)}
+    if natively:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            g8.hf.enable(model := load_natively(shared / "fp8", monkeypatch, **options))
+    else:
+        model = g8.hf.from_pretrained(shared / "fp8", **options)
+    assert_matches(logits(model), logits(g8.hf.from_pretrained(shared / "fp8")))
+
+
+def blocks_that_ranks_would_cut(folder):
+    saved(folder, "llama4_text", intermediate_size=128)
+    with pytest.raises(ValueError, match="would cut its blockwise blocks of 128"):
+        g8.hf.from_pretrained(folder, "blockwise", distributed_config=parallel_config("tensor"))
+
+
+CASES = [partial(ddp, adapters=adapters) for adapters in (False, True)]
+CASES += [partial(fsdp, name=name) for name in ("qwen3_moe", "llama4_text")]
+CASES += [
+    partial(case) for case in (fsdp_with_lora, fsdp_in_mixed_precision, fsdp_on_loading, blocks_that_ranks_would_cut)
+]
+CASES += [
+    partial(parallel, name=name, kind=kind, how=how, recipe=recipe)
+    for name, kind, recipe in (
+        ("qwen3_moe", "tensor", "rowwise"),
+        ("qwen3_moe", "tensor", "blockwise"),
+        ("qwen3_moe", "experts", "rowwise"),
+        ("gpt_oss", "experts", "mxfp8"),
+        ("llama4_text", "tensor", "mxfp8"),
+        ("llama4_text", "experts", "rowwise"),
+    )
+    for how in ("from_pretrained", "freeze", "enable")
+    if (name, kind) != ("llama4_text", "experts") or transformers.Llama4TextConfig.base_model_ep_plan
+]
+CASES += [
+    partial(parallel_checkpoint, name=name, kind=kind, natively=natively)
+    for name, kind in (("qwen3_moe", "tensor"), ("mixtral", "tensor"), ("qwen3_moe", "experts"))
+    for natively in (False, True)
+]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for index, case in enumerate(CASES):
+        folder = Path(sys.argv[1], str(index), str(dist.get_rank()))
+        folder.mkdir(parents=True)
+        try:
+            case(folder)
+            outcome = "ok"
+        except Exception:
+            outcome = traceback.format_exc(-3)
+        print(f"case {case.func.__name__} {case.keywords}: {outcome}\n", end="", flush=True)
+    print(f"ran {len(CASES)}\n", end="")
+    dist.destroy_process_group()
