@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from .. import Recipe
@@ -64,7 +66,7 @@ class Frozen(nn.Module):
 
 @cache
 def _frozen_class(plain: type) -> type:
-    if find_spec("peft") is not None:
+    if find_spec("peft") and Version(version("peft")).release >= (0, 22):  # an older one's adapters raise when called
         from . import _lora  # on first need, because peft is optional and slow to import
 
         _lora.register()

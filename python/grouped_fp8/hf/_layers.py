@@ -162,6 +162,11 @@ def find_experts(function: str, model: nn.Module) -> dict[str, Any]:
         return layers
     for name, module in model.named_modules():
         if "Expert" in type(module).__name__ or name.endswith(".experts"):
+            if (method := getattr(model, "quantization_method", None)) is not None:
+                raise ValueError(
+                    f"{function}: {type(module).__name__}, as transformers loaded it from the "
+                    f"{getattr(method, 'value', method)} format, is not supported; try hf.from_pretrained"
+                )
             raise ValueError(
                 f"{function}: the {type(model).__name__} family is not supported, because its experts "
                 f"({type(module).__name__} at {name!r}) do not use transformers' experts interface"

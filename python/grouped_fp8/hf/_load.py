@@ -234,7 +234,8 @@ class Loader:
 
 def _model_class(config: Any) -> Any:
     named = (getattr(transformers, name, None) for name in getattr(config, "architectures", None) or ())
-    return next(filter(None, named), transformers.AutoModelForCausalLM)
+    fitting = (each for each in named if each is not None and isinstance(config, each.config_class))
+    return next(fitting, transformers.AutoModelForCausalLM)
 
 
 def from_pretrained(
@@ -252,7 +253,7 @@ def from_pretrained(
     architecture, and `kwargs` go to its `from_pretrained`.
     """
     recipe = None if recipe is None else _layers.as_recipe(_NAME, recipe)
-    if kwargs.get("quantization_config") is not None:
+    if kwargs.pop("quantization_config", None) is not None:
         raise ValueError(f"{_NAME}: takes no quantization_config; pass recipe and skip")
     config = kwargs.pop("config", None)
     if not isinstance(config, transformers.PreTrainedConfig):

@@ -32,14 +32,13 @@ def _round_at_random(values: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class _OnFp8:
-    """Merging, for both kinds of layer. After `hf.disable` they behave as the stock ones."""
+    """Merging, for both kinds of layer. After `hf.disable` they behave as the stock ones.
+
+    A subclass's `_deltas` yields the update of each of its matrices, `[N, K]`.
+    """
 
     def _fp8_name(self) -> str:
         return getattr(self, "parameter_name", "weight")
-
-    def _deltas(self: Any, adapters: list[str]) -> Iterator[Tensor]:
-        """One update for each matrix, `[N, K]`."""
-        raise NotImplementedError
 
     @torch.no_grad()
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
@@ -154,13 +153,12 @@ def _dispatch(target: Any, adapter_name: str, config: Any, parameter_name: str |
 
 def register() -> None:
     """PEFT lists its quantized layers in a function's body, so ours go in front of its last choice."""
-    if hasattr(lora.ParamWrapper, "get_delta_factors"):  # with an older PEFT, adapted FP8 experts raise when called
-        lora.model.dispatch_default = _dispatch
+    lora.model.dispatch_default = _dispatch
 
 
 def convert_adapters(model: nn.Module) -> None:
     """For adapters that were added before the weights were frozen."""
-    for module in model.modules() if lora.model.dispatch_default is _dispatch else ():
+    for module in model.modules():
         ours: Any = {lora.ParamWrapper: ParamWrapper, lora.Linear: Linear}.get(type(module))
         if ours is not None and _is_fp8_target(module, getattr(module, "parameter_name", None)):
             module.__class__ = ours

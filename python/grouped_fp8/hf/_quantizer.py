@@ -1,5 +1,6 @@
 """Our side of transformers' quantizer interface."""
 
+import sys
 from itertools import product
 from typing import Any
 
@@ -14,7 +15,7 @@ from . import _save
 from ._formats import NOTES
 from ._frozen import Frozen
 from ._layers import unwrapped_name
-from ._shards import is_sharded, whole
+from ._shards import whole
 
 METHOD = "grouped_fp8"
 _DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
@@ -121,14 +122,18 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """The first thing that `save_pretrained` calls, and before it writes the config."""
+        # It overwrites its own state_dict argument with our result, and does not pass that argument on. Trainer
+        # gives it the state that FSDP gathered, on one rank alone.
+        given = sys._getframe(1).f_locals.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}
+            return given, {}
         _describe(model)
-        state = model.state_dict()
+        if given is not None or getattr(model.config, "distributed_config", None) is None:
+            return given, {}
+        state = model.state_dict()  # transformers would gather these too, but not over gloo or from packed shards
         for path, module in _save.frozen_modules(model).items():
             for key in (f"{path}.{name}" for name in module.fp8_names()):
-                if is_sharded(state[key]):
-                    state[key] = whole(state[key]).cpu()
+                state[key] = whole(state[key]).cpu()
         return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

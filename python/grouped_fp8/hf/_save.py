@@ -19,6 +19,7 @@ from . import _formats
 from ._frozen import Frozen
 from ._layers import LLAMA4_EXPERTS, is_experts, projections
 from ._scales import FP8, Grid
+from ._shards import is_sharded
 
 _ANY_EXPERT = r"experts\.\d+\..*"  # vLLM and compressed-tensors look a layer up by its first expert's matrices
 
@@ -110,8 +111,14 @@ def as_checkpoint(model: Any, state: dict[str, Tensor], conversions: list[Any]) 
     for path, module in frozen_modules(model).items():
         for key in (f"{path}.{name}" for name in projections(module)):
             files: dict[str, Tensor] = {}
-            if (data := state.pop(key, None)) is not None:  # on the CPU, because splitting copies it
-                parts = _files_of(model, conversions, key, module, data.cpu().view(torch.uint8))
+            if (data := state.pop(key, None)) is not None:
+                if data.dtype != FP8 or is_sharded(data):
+                    raise ValueError(
+                        f"grouped_fp8.hf: to be saved, {key} must be a whole FP8 tensor, got a {data.dtype} "
+                        f"{type(data).__name__}; pass the model's own state, gathered, as state_dict"
+                    )
+                as_bytes = data.cpu().view(torch.uint8)  # on the CPU, because splitting copies it
+                parts = _files_of(model, conversions, key, module, as_bytes)
                 files |= {file_key: part.view(FP8) for file_key, part in parts.items()}
             if (scale := state.pop(key + module.fp8_storage.suffix, None)) is not None:
                 files |= _scales_of(model, conversions, key, module, scale.cpu())

@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 def test_two_ranks(tmp_path):
     """All cases share the processes, because starting them takes longer than the cases do."""
     pytest.importorskip("transformers")
-    pytest.importorskip("peft")
+    pytest.importorskip("peft", "0.22")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     path = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])

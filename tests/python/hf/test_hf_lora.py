@@ -10,7 +10,7 @@ from reference import FP8, raw
 
 import grouped_fp8 as g8
 
-peft = pytest.importorskip("peft")
+peft = pytest.importorskip("peft", "0.22")
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
@@ -92,21 +92,20 @@ def test_on_an_fp8_checkpoint(how, tmp_path, monkeypatch):
     assert median_error(logits(model.merge_and_unload(safe_merge=True)), before) < 0.12
 
 
-def train(model, folder, reentrant=False):
+def train(model, folder):
     rows = [
         {"input_ids": row, "labels": row}
         for row in torch.randint(1, 96, (4, 24), generator=torch.Generator().manual_seed(0))
     ]
     options = {"max_steps": 10, "learning_rate": 1e-2, "logging_steps": 1, "report_to": [], "save_steps": 10}
-    options |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    options |= {"gradient_checkpointing": True}
     arguments = transformers.TrainingArguments(folder, use_cpu=model.device.type == "cpu", disable_tqdm=True, **options)
     trainer = transformers.Trainer(model, arguments, train_dataset=rows)
     trainer.train()
     return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_train_save_reload_and_merge(device, reentrant, tmp_path):
+def test_train_save_reload_and_merge(device, tmp_path):
     plain = build().bfloat16()
     plain.save_pretrained(tmp_path / "base")
     model = g8.hf.from_pretrained(tmp_path / "base", device_map=device)
@@ -116,15 +115,15 @@ def test_train_save_reload_and_merge(device, reentrant, tmp_path):
 
     model = adapted(model)
     losses, expected = (
-        train(model, tmp_path, reentrant),
-        train(adapted(plain.to(device)), tmp_path / "plain", reentrant),
+        train(model, tmp_path),
+        train(adapted(plain.to(device)), tmp_path / "plain"),
     )
     assert losses[-1] < 0.7 * losses[0] and ((losses - expected).abs() < 0.05 * expected).all()
     assert torch.equal(raw(experts.down_proj), bits)
 
     base = g8.hf.from_pretrained(tmp_path / "base", device_map=device)
     reloaded, trained = peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-10"), logits(model.eval())
-    assert median_error(logits(reloaded).float(), trained.float()) < 0.03  # Trainer leaves no other difference
+    assert median_error(logits(reloaded).float(), trained.float()) < 0.03  # Trainer may autocast
     merged = reloaded.merge_and_unload()
     assert experts_of(merged)[0].down_proj.dtype == FP8
     assert median_error(logits(merged).float(), trained.float()) < 0.25 * median_error(untrained, trained.float())
@@ -166,6 +165,28 @@ def test_unmerging_disabling_and_two_adapters():
     assert median_error(logits(model), logits(twin)) < 0.07 < median_error(before, logits(twin))
     g8.hf.disable(model)
     torch.testing.assert_close(logits(model.merge_and_unload()), logits(twin), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(reentrant):
+    model = adapted(frozen_and_twin("qwen3_moe")[0], 0.05).train()
+    other = copy.deepcopy(model)
+    other.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (model, other):
+        logits(each).square().sum().backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (other, model)))
+
+
+@torch.no_grad()
+def test_through_transformers_own_adapter_calls(tmp_path):
+    """The config names each expert's matrices, as those written for older transformers do."""
+    build().save_pretrained(tmp_path / "base")
+    model, other = (g8.hf.from_pretrained(tmp_path / "base") for _ in range(2))
+    model.add_adapter(peft.LoraConfig(target_modules=["gate_proj", "up_proj", "down_proj"], init_lora_weights=False))
+    assert median_error(logits(model), logits(other)) > 0.01
+    model.save_pretrained(tmp_path / "adapter")
+    other.load_adapter(tmp_path / "adapter")
+    assert torch.equal(logits(other), logits(model))
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])

@@ -98,6 +98,17 @@ def test_layers_that_differ(tmp_path):
         assert [group["weights"]["strategy"] for group in matched] == expected
 
 
+@torch.no_grad()
+def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path):
+    model, other, plain = build(), build(), build()
+    for each in (model, other):
+        g8.hf.enable(each, freeze=True)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(g8.hf.from_pretrained(tmp_path)), logits(other))
+    with pytest.raises(ValueError, match="must be a whole FP8 tensor"):
+        model.save_pretrained(tmp_path, state_dict=plain.state_dict())
+
+
 def test_a_model_that_does_not_know_of_its_frozen_part_is_not_saved_wrong(tmp_path):
     model = build()
     g8.hf.enable(model.model.layers[0], freeze=True)
