@@ -19,12 +19,6 @@ RECIPES = {
 }
 
 
-def load(name: str, device: str) -> Any:
-    # Float32 on the CPU, where bfloat16 is slow.
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
-    return model.to(device)
-
-
 def compare(model: Any, tokens: Tensor, prompt_length: int) -> None:
     def log_probabilities() -> Tensor:
         return model(tokens[:, :-1]).logits[0].float().log_softmax(-1)
@@ -49,9 +43,10 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
-    model = load(arguments.model, device)
-    layers = grouped_fp8.hf.enable(model, RECIPES[arguments.recipe], freeze=True)
-    print(f"{layers} layers of experts in {arguments.recipe}, on the {g8.backend(device)} backend")
+    # Float32 on the CPU, where bfloat16 is slow.
+    options: dict[str, Any] = {"device_map": device, "dtype": torch.bfloat16 if device == "cuda" else torch.float32}
+    model = grouped_fp8.hf.from_pretrained(arguments.model, RECIPES[arguments.recipe], **options)
+    print(f"{model.get_memory_footprint() / 2**30:.2f} GiB of weights, on the {g8.backend(device)} backend")
     chat = [{"role": "user", "content": arguments.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
     tokens = model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False)
@@ -59,7 +54,7 @@ def main() -> None:
     print(tokenizer.decode(tokens[0, prompt_length:], skip_special_tokens=True, clean_up_tokenization_spaces=False))
     if arguments.compare:
         del model
-        compare(load(arguments.model, device), tokens, prompt_length)
+        compare(AutoModelForCausalLM.from_pretrained(arguments.model, **options), tokens, prompt_length)
 
 
 if __name__ == "__main__":
