@@ -4,8 +4,9 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export G8_BUILD_DIR := $(CURDIR)/build/cmake
 CXX_SOURCES = $(shell find csrc tests/cpp bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+SITE_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test sanitize bench lint format wheel install clean
+.PHONY: demo test test-integrations test-newest-transformers sanitize bench lint format wheel install clean
 
 # The other architectures would take three times as long to compile.
 demo: export G8_ARCHITECTURES ?= 90
@@ -17,6 +18,18 @@ test: install
 	cmake --build $(G8_BUILD_DIR)
 	ctest --test-dir $(G8_BUILD_DIR) --output-on-failure
 	OMP_NUM_THREADS=1 pytest -q -n 2
+
+# Tests that need an environment of their own.
+test-integrations: test-newest-transformers
+
+# This environment sees .venv's packages after its own, so torch and our wheel are not installed twice.
+test-newest-transformers: NEWEST := $(CURDIR)/build/newest-transformers
+test-newest-transformers: install
+	python -m venv --without-pip $(NEWEST)
+	python -c '$(SITE_PACKAGES)' > "$$($(NEWEST)/bin/python -c '$(SITE_PACKAGES)')/base.pth"
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade transformers accelerate peft
+	$(NEWEST)/bin/python -c 'import transformers; print("transformers", transformers.__version__)'
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/hf tests/python/release
 
 # Needs a Hopper GPU. Without torch's cache, each tensor is an allocation whose ends the sanitizer knows.
 sanitize: install
