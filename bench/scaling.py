@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,11 +21,11 @@ GROWTH = {"10 M": (1, 10), "10 G": (10, 1), "both": (10, 10)}
 RECIPES = ("rowwise", "blockwise", "mxfp8")
 
 
-def _serve(call: Call, recipe: str) -> Callable[[], object]:
+def _serve(call: Call, recipe: Any) -> Callable[[], object]:
     return partial(g8.grouped_linear, call.operands.x, g8.quantize_weight(call.operands.w, recipe), call.offs)
 
 
-def _train(call: Call, recipe: str) -> Callable[[], object]:
+def _train(call: Call, recipe: Any) -> Callable[[], object]:
     x, w = (tensor.detach().requires_grad_() for tensor in (call.operands.x, call.operands.w))
     return lambda: torch.autograd.grad(g8.grouped_linear(x, w, call.offs, recipe=recipe), (x, w), call.operands.dy)
 

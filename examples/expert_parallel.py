@@ -23,7 +23,9 @@ def exchange(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
     return all_to_all_single(rows.new_empty(sum(received), *rows.shape[1:]), rows, received, sent)
 
 
-def parallel_moe(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor, recipe: str) -> Tensor:
+def parallel_moe(
+    x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor, recipe: g8.RecipeName
+) -> Tensor:
     """The weights are this rank's experts, and `ids` count over all ranks'."""
     local, ranks = len(w_up), torch.arange(distributed.get_world_size(), device=x.device)
     # A token travels once to each rank that holds any of its experts.
@@ -34,8 +36,9 @@ def parallel_moe(x: Tensor, w_up: Tensor, w_down: Tensor, ids: Tensor, weights: 
     sent, received = counts.tolist(), arriving.tolist()
 
     their_x, their_ids, their_weights = (exchange(each[tokens], sent, received) for each in (x, ids, weights))
-    # Other ranks' experts fall outside [0, local), where they contribute nothing.
-    partial = g8.moe(their_x, w_up, w_down, their_ids - distributed.get_rank() * local, their_weights, recipe=recipe)
+    experts = torch.arange(EXPERTS, device=x.device)
+    expert_map = (experts % local).where(experts // local == distributed.get_rank(), -1)  # -1: another rank's
+    partial = g8.moe(their_x, w_up, w_down, their_ids, their_weights, recipe=recipe, expert_map=expert_map)
     return torch.zeros_like(x).index_add(0, tokens, exchange(partial, received, sent))
 
 

@@ -63,7 +63,7 @@ class Weights:
         with self.device:
             return [reference.random_values(G, N, K, std=K**-0.5) for N, K in ((2 * inner, H), (H, inner))]
 
-    def quantized(self, recipe: str) -> list[g8.QuantizedTensor]:
+    def quantized(self, recipe: Any) -> list[g8.QuantizedTensor]:
         if recipe not in self._quantized:
             self._quantized[recipe] = [g8.quantize_weight(weight, recipe) for weight in self.plain]
         return self._quantized[recipe]

@@ -1,12 +1,12 @@
 """FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
 from ._formats.gates import ActivationName, Gate
 from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
 from ._formats.quantize import quantize, quantize_weight
-from ._formats.recipe import Recipe
+from ._formats.recipe import Recipe, RecipeName
 from ._formats.tensor import QuantizedTensor
 from ._linear.cache import WeightCache
 from ._linear.function import grouped_linear
@@ -29,6 +29,7 @@ __all__ = [
     "Plan",
     "QuantizedTensor",
     "Recipe",
+    "RecipeName",
     "WeightCache",
     "backend",
     "compat",
@@ -48,10 +49,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _ModuleType:
-    if name == "hf":  # on first use, because transformers is optional and slow to import
-        return _importlib.import_module(".hf", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:  # a module's __getattr__ would make a type checker accept every misspelt name
+    from . import hf as hf
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "hf":  # on first use, because transformers is optional and slow to import
+            return _importlib.import_module(".hf", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 _load_from_environment()

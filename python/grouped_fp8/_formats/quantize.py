@@ -6,8 +6,9 @@ from torch import Tensor
 
 from .. import _ops
 from .._arguments import GroupList, check_device, check_float, check_group_count, check_groups, check_tensor
-from .gates import ACTIVATIONS, Gate, activation_options, check_gated_width, is_fusable
-from .recipe import Recipe, as_recipe
+from .gates import ACTIVATIONS, ActivationName, Gate, activation_options, check_gated_width, is_fusable
+from .recipe import Recipe, RecipeLike, as_recipe
+from .table import format_of
 from .tensor import QuantizedTensor, wrap
 
 
@@ -15,8 +16,8 @@ def _split_limit(limit: float | Tensor | None, x: Tensor, recipe: Recipe) -> tup
     """The cap on amax as a number or, so that the host need not read it, as a tensor beside `x`."""
     if limit is None:
         return None, None
-    if recipe.name == "mxfp8":
-        raise ValueError("quantize: amax_limit applies to recipes with float32 scales, got recipe 'mxfp8'")
+    if format_of(recipe.name, False).is_mx:
+        raise ValueError(f"quantize: amax_limit applies to recipes with float32 scales, got recipe {recipe.name!r}")
     if isinstance(limit, Tensor):
         if limit.numel() != 1:
             raise ValueError(f"quantize: amax_limit must have one element, got shape {list(limit.shape)}")
@@ -39,9 +40,9 @@ def check_weight_shape(function: str, name: str, shape: tuple[int, ...]) -> None
 
 def quantize(
     x: Tensor,
-    recipe: Recipe | str,
+    recipe: RecipeLike,
     *,
-    activation: str | Gate | None = None,
+    activation: ActivationName | Gate | None = None,
     amax_limit: float | Tensor | None = None,
     offs: GroupList | None = None,
     sizes: GroupList | None = None,
@@ -79,8 +80,17 @@ def quantize(
     return wrap(data, scale, recipe)
 
 
-def quantize_weight(w: Tensor, recipe: Recipe | str) -> QuantizedTensor:
-    """Quantizes weights `[G, N, K]` or `[N, K]`, into the layout that the kernels read with no further copy."""
+def quantize_weight(w: Tensor, recipe: RecipeLike) -> QuantizedTensor:
+    """Quantizes weights to FP8, in the layout that the kernels read with no further copy. The result is detached.
+
+    Args:
+        w: `[G, N, K]` or `[N, K]`, in bfloat16, float16 or float32.
+        recipe: how the result is scaled.
+
+    Example:
+        >>> g8.quantize_weight(torch.randn(4, 256, 384), "blockwise").scale.shape
+        torch.Size([4, 2, 3])
+    """
     recipe = as_recipe("quantize_weight", recipe)
     check_tensor("quantize_weight", "w", w)
     check_float("quantize_weight", "w", w.dtype)

@@ -1,13 +1,19 @@
 """How tensors are scaled, and the options that go with each way."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
+from .table import RECIPE_FORMATS
+
 RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]
-NAMES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
-BLOCK = {"blockwise": 128, "mxfp8": 32}
+NAMES = cast(tuple[RecipeName, ...], tuple(RECIPE_FORMATS))
+# The columns under one of an activation's scales, for the recipes that have blocks.
+BLOCK = {name: formats[0].block_columns for name, formats in RECIPE_FORMATS.items() if formats[0].has_blocks}
+# The recipes whose scales all apply after the sum. Their operands mix.
+ROW_SCALED = tuple(name for name, formats in RECIPE_FORMATS.items() if not any(each.has_blocks for each in formats))
+MX = tuple(name for name, formats in RECIPE_FORMATS.items() if all(each.is_mx for each in formats))
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -16,16 +22,25 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 class Recipe:
     """A scaling scheme and its options. A field that the scheme cannot honour raises `ValueError`.
 
-    rounding: mxfp8 only; "rceil" (what None means) or "floor".
-    fast_accum: keep the whole sum in the tensor cores; tensorwise, rowwise and folded mxfp8.
-    fold: mxfp8 only; multiply as if both operands had been through `QuantizedTensor.fold`.
-    wgrad_bf16: compute the weight gradient from the unquantized operands.
-    alignment: rows that the backward pass pads each group to, a multiple of 32; None picks the fastest.
+    Wherever a recipe is taken, a name stands for `Recipe(name)`.
+
+    Args:
+        name: what shares a scale: a whole tensor, a row, 128 columns (128 x 128 of a weight), or 32 columns.
+        rounding: mxfp8 only; how a block's scale is rounded to a power of two. None means "rceil".
+        fast_accum: keeps the whole sum in the tensor cores, which is faster and less exact. For tensorwise, rowwise
+            and folded mxfp8.
+        fold: mxfp8 only; multiplies as if both operands had been through `QuantizedTensor.fold`.
+        wgrad_bf16: computes the weight gradient from bfloat16 operands.
+        alignment: the rows that the backward pass pads each group to, a multiple of 32. None picks the fastest.
+
+    Example:
+        >>> g8.quantize(torch.randn(3, 64), g8.Recipe("mxfp8", rounding="floor")).scale.shape
+        torch.Size([3, 2])
     """
 
-    name: str
+    name: RecipeName
     _: KW_ONLY
-    rounding: str | None = None
+    rounding: Literal["rceil", "floor"] | None = None
     fast_accum: bool = False
     fold: bool = False
     wgrad_bf16: bool = False
@@ -39,11 +54,11 @@ class Recipe:
                 raise TypeError(f"Recipe: {field} must be True or False, got {getattr(self, field)!r}")
         if self.rounding not in (None, "rceil", "floor"):
             raise ValueError(f"Recipe: rounding must be 'rceil' or 'floor', got {self.rounding!r}")
-        if self.name != "mxfp8" and (self.rounding is not None or self.fold):
+        if self.name not in MX and (self.rounding is not None or self.fold):
             field = "fold" if self.fold else "rounding"
             raise ValueError(f"Recipe: {field} applies to mxfp8 only, got recipe {self.name!r}")
-        if self.fast_accum and self.name in BLOCK and not self.fold:
-            remedy = "; add fold=True" if self.name == "mxfp8" else ""
+        if self.fast_accum and self.name not in ROW_SCALED and not self.fold:
+            remedy = "; add fold=True" if self.name in MX else ""
             raise ValueError(f"Recipe: fast_accum needs one scale a row, got recipe {self.name!r}{remedy}")
         alignment = self.alignment
         if alignment is not None and (type(alignment) is not int or alignment <= 0 or alignment % 32):
@@ -54,8 +69,8 @@ class Recipe:
 Recipe.__module__ = "grouped_fp8"
 torch.serialization.add_safe_globals([Recipe])
 
-RecipeLike = Recipe | str
-_DEFAULTS = {name: Recipe(name) for name in NAMES}
+RecipeLike = Recipe | RecipeName
+_DEFAULTS: dict[str, Recipe] = {name: Recipe(name) for name in NAMES}
 
 
 def as_recipe(function: str, recipe: Recipe | str) -> Recipe:
@@ -68,11 +83,15 @@ def as_recipe(function: str, recipe: Recipe | str) -> Recipe:
     return _DEFAULTS[recipe]
 
 
-def kernel_recipe(recipe: Recipe) -> str:
+def gemm_recipe(name: str, fold: bool) -> str:
     """The scales that the GEMM sees. Its rowwise form takes tensorwise scales too."""
-    return recipe.name if recipe.name in BLOCK and not recipe.fold else "rowwise"
+    return "rowwise" if fold or name in ROW_SCALED else name
+
+
+def kernel_recipe(recipe: Recipe) -> str:
+    return gemm_recipe(recipe.name, recipe.fold)
 
 
 def stored_recipe(recipe: Recipe, fold: bool) -> Recipe:
     """The recipe whose format a tensor in `recipe` has after any folding."""
-    return _DEFAULTS["rowwise"] if fold and recipe.name == "mxfp8" else recipe
+    return _DEFAULTS["rowwise"] if fold and recipe.name in MX else recipe

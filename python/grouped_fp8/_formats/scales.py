@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .recipe import BLOCK
+from .table import Format
 
 E8M0_NAN = 255
 
@@ -15,17 +15,19 @@ def e8m0_to_float(scale: Tensor) -> Tensor:
     return value.masked_fill(exponent == E8M0_NAN, torch.nan)
 
 
-def spread(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
+def spread(scale: Tensor, shape: torch.Size, format: Format) -> Tensor:
     """Float32 scales that broadcast against data of `shape`."""
-    if recipe not in BLOCK:
-        return scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
-    if recipe == "mxfp8":
+    if format.is_mx:
         scale = e8m0_to_float(scale)
-    if scale.shape[:-1] != shape[:-1]:
-        scale = scale.repeat_interleave(BLOCK[recipe], -2)[..., : shape[-2], :]
-    return scale.repeat_interleave(BLOCK[recipe], -1)[..., : shape[-1]]
+    if not format.has_blocks:
+        return scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
+    if format.block_rows > 1:
+        scale = scale.repeat_interleave(format.block_rows, -2)[..., : shape[-2], :]
+    return scale.repeat_interleave(format.block_columns, -1)[..., : shape[-1]]
 
 
-def dequantize(data: Tensor, scale: Tensor, recipe: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    wide = torch.float64 if dtype == torch.float64 else torch.float32
-    return (data.to(wide) * spread(scale, data.shape, recipe)).to(dtype)
+def dequantize(data: Tensor, scale: Tensor, format: Format, dtype: torch.dtype = torch.float32) -> Tensor:
+    if format.bits != 8:
+        raise format.unsupported("dequantize")
+    working = torch.float64 if dtype == torch.float64 else torch.float32
+    return (data.to(working) * spread(scale, data.shape, format)).to(dtype)

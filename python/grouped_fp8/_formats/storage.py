@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .recipe import BLOCK, FP8
+from .table import PER_ROW, PER_TENSOR, Format, format_of
 
 _ROW_ALIGNMENT = 16  # bytes, for TMA
 _MX_SCALES_PER_WORD = 4
@@ -19,22 +19,26 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def scale_shape(shape: Sequence[int], recipe: str, is_weight: bool) -> tuple[int, ...]:
-    if recipe == "tensorwise":
-        return tuple(shape[:-2]) if is_weight else ()
-    if recipe == "rowwise":
+def scale_shape(shape: Sequence[int], format: Format) -> tuple[int, ...]:
+    """The shape of the scales of data `[..., rows, K]`."""
+    if format.granularity == "tensor":
+        return ()
+    if format.granularity == "matrix":
+        return tuple(shape[:-2])
+    if format.granularity == "row":
         return tuple(shape[:-1])
-    blocks = ceil_div(shape[-1], BLOCK[recipe])
-    if recipe == "blockwise" and is_weight:
-        return (*shape[:-2], ceil_div(shape[-2], BLOCK[recipe]), blocks)
-    return (*shape[:-1], blocks)
+    if format.granularity == "block":
+        rows = shape[:-1] if format.block_rows == 1 else (*shape[:-2], ceil_div(shape[-2], format.block_rows))
+        return (*rows, ceil_div(shape[-1], format.block_columns))
+    raise format.unsupported("lay out the scales of")
 
 
 def _row_strides(shape: Sequence[int], row_stride: int) -> list[int]:
     """Strides that lay the leading dimensions out as one run of rows, and last the stride past them all."""
+    larger = max if torch.compiler.is_dynamo_compiling() else torch.sym_max  # Dynamo cannot trace sym_max of ints
     strides = [row_stride]
     for size in reversed(shape[:-1]):
-        strides.append(strides[-1] * torch.sym_max(size, 1))
+        strides.append(strides[-1] * larger(size, 1))
     return [*reversed(strides[:-1]), strides[-1]]
 
 
@@ -43,46 +47,36 @@ def _empty_padded(shape: Sequence[int], multiple: int, dtype: torch.dtype, devic
     return torch.empty_strided(shape, (*strides[:-1], 1), dtype=dtype, device=device)
 
 
-def empty_data(shape: Sequence[int], device: torch.device) -> Tensor:
-    return _empty_padded(shape, _ROW_ALIGNMENT, FP8, device)
-
-
-def empty_scale(data_shape: Sequence[int], recipe: str, is_weight: bool, device: torch.device) -> Tensor:
-    shape = scale_shape(data_shape, recipe, is_weight)
-    if recipe == "mxfp8":
-        return _empty_padded(shape, _MX_SCALES_PER_WORD, torch.float8_e8m0fnu, device)
-    if recipe == "blockwise" and not is_weight:
+def empty_quantized(shape: Sequence[int], format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Data and scales, in the strides that the kernels read fastest."""
+    if format.bits != 8:
+        raise format.unsupported("allocate")
+    data, scales = _empty_padded(shape, _ROW_ALIGNMENT, format.element, device), scale_shape(shape, format)
+    if format.is_mx:
+        return data, _empty_padded(scales, _MX_SCALES_PER_WORD, format.scale_dtype, device)
+    if format.has_blocks and format.block_rows == 1:
         # Column-major, because a pipeline stage reads one column for many rows.
-        return torch.empty_strided(shape, _row_strides(shape, 1), dtype=torch.float32, device=device)
-    return torch.empty(shape, dtype=torch.float32, device=device)
-
-
-def empty_quantized(
-    x: Tensor, recipe: str, is_weight: bool, is_gated: bool = False, fold: bool = False
-) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:-1], x.shape[-1] // 2 if is_gated else x.shape[-1])
-    return empty_data(shape, x.device), empty_scale(shape, "rowwise" if fold else recipe, is_weight, x.device)
+        return data, torch.empty_strided(scales, _row_strides(scales, 1), dtype=format.scale_dtype, device=device)
+    return data, torch.empty(scales, dtype=format.scale_dtype, device=device)
 
 
 def empty_dispatched(x: Tensor, x_scale: Tensor | None, rows: int, recipe: str, fold: bool) -> tuple[Tensor, Tensor]:
     """For `rows` of x's rows. An x that is FP8 already keeps its own kind of scale, whatever the recipe."""
-    stored = "rowwise" if fold else recipe
-    if x_scale is not None and x_scale.ndim < 2:
-        stored = "rowwise" if x_scale.ndim else "tensorwise"
-    shape = (rows, x.shape[1])
-    return empty_data(shape, x.device), empty_scale(shape, stored, False, x.device)
+    format = format_of(recipe, False, fold)
+    if x_scale is not None:
+        format = (PER_TENSOR, PER_ROW, format_of(recipe, False))[x_scale.ndim]
+    return empty_quantized((rows, x.shape[1]), format, x.device)
 
 
 def empty_transposed(
     x: Tensor, groups: int, recipe: str, fold: bool, padded_rows: int, with_rows: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Data and scale along x's rows (none unless `with_rows`), then along its columns."""
-    stored = recipe if recipe in BLOCK and not fold else "rowwise"
-    shape, transposed = x.shape if with_rows else (0, x.shape[-1]), (x.shape[-1], padded_rows)
-    scale_of = transposed if stored in BLOCK else (groups, *transposed)
-    return (
-        empty_data(shape, x.device),
-        empty_scale(shape, stored, False, x.device),
-        empty_data(transposed, x.device),
-        empty_scale(scale_of, stored, False, x.device),
-    )
+    """Data and scale along x's rows (none unless `with_rows`), then along its columns.
+
+    Without blocks, every row has a scale, and so has each column in each group.
+    """
+    format, columns = format_of(recipe, False, fold), x.shape[-1]
+    format = format if format.has_blocks else PER_ROW
+    transposed, scale = empty_quantized((columns, padded_rows), format, x.device)
+    scale = scale if format.has_blocks else scale.new_empty(groups, columns)
+    return *empty_quantized(x.shape if with_rows else (0, columns), format, x.device), transposed, scale

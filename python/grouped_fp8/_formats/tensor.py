@@ -1,70 +1,87 @@
 """FP8 data together with its scales."""
 
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from .. import _ops
 from .._arguments import check_device, check_tensor
-from .recipe import FLOATS, FP8, Recipe, as_recipe
+from .recipe import FLOATS, MX, Recipe, RecipeLike, as_recipe
 from .scales import dequantize
-from .storage import empty_data, empty_scale, scale_shape
+from .storage import empty_quantized, scale_shape
+from .table import Format, format_of
 
 SAVED_FORMAT = 1
+_RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
 
 
 def _with_scale_dtype(scale: Tensor, recipe: str) -> Tensor:
-    if recipe == "mxfp8":
-        if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
-            raise TypeError(f"QuantizedTensor: an mxfp8 scale must be float8_e8m0fnu or uint8, got {scale.dtype}")
-        return scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
+    format = format_of(recipe, True)
+    if format.is_mx:
+        if scale.dtype not in (torch.uint8, format.scale_dtype):
+            raise TypeError(f"QuantizedTensor: an {recipe} scale must be float8_e8m0fnu or uint8, got {scale.dtype}")
+        return scale.view(format.scale_dtype) if scale.dtype == torch.uint8 else scale
     if scale.dtype not in FLOATS:
         raise TypeError(f"QuantizedTensor: a {recipe} scale must be float32, bfloat16 or float16, got {scale.dtype}")
-    return scale.float()
+    return scale.to(format.scale_dtype)
 
 
 def _with_scale_shape(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
-    as_activation = scale_shape(shape, recipe, False)
-    as_weight = scale_shape(shape, recipe, len(shape) in (2, 3))
-    held = tuple(scale.shape)
-    if held in (as_activation, as_weight):
+    """Drops the extra dimensions of size 1 that checkpoints give their scales."""
+    formats = format_of(recipe, False), format_of(recipe, len(shape) in (2, 3))
+    as_activation, as_weight = scale_shape(shape, formats[0]), scale_shape(shape, formats[1])
+    given = tuple(scale.shape)
+    if given in (as_activation, as_weight):
         return scale
-    if recipe == "rowwise" and held in ((*shape[:-1], 1), (*shape[:-2], 1, *shape[-2:-1])):
-        return scale.reshape(as_activation)
-    if recipe == "tensorwise" and held in ((*as_weight, 1), (*as_weight, 1, 1)):
+    if formats[1].granularity == "row" and given in ((*shape[:-1], 1), (*shape[:-2], 1, *shape[-2:-1])):
         return scale.reshape(as_weight)
-    if recipe == "tensorwise" and scale.numel() == 1:
+    if formats[1].granularity == "matrix" and given in ((*as_weight, 1), (*as_weight, 1, 1)):
+        return scale.reshape(as_weight)
+    if formats[0].granularity == "tensor" and scale.numel() == 1:
         return scale.reshape(())
     expected = str(list(as_activation))
     if as_weight != as_activation:
         expected += f" for an activation or {list(as_weight)} for a weight"
     raise ValueError(
-        f"QuantizedTensor: the {recipe} scale of data {list(shape)} must have shape {expected}, got {list(held)}"
+        f"QuantizedTensor: the {recipe} scale of data {list(shape)} must have shape {expected}, got {list(given)}"
     )
 
 
 class QuantizedTensor:
-    """Wraps FP8 data, without copying it, and the scales that multiply it.
+    """FP8 data and the scales that multiply it. It wraps existing tensors, such as a checkpoint's.
 
-    Scales may be bfloat16 or float16 for float32, uint8 for e8m0, and `[.., N, 1]` or `[G, 1, N]` for rowwise.
+    Args:
+        data: `[..., K]` in float8_e4m3fn. It is not copied.
+        scale: in the recipe's shape for an activation or for a weight; rowwise also takes `[..., N, 1]` and
+            `[G, 1, N]`. Float32, or for mxfp8 float8_e8m0fnu or uint8, and then not copied. A bfloat16 or float16
+            scale is copied to float32, so later writes to the original are not seen.
+        recipe: how the data is scaled.
+
+    Example:
+        >>> data = torch.ones(2, 4, 8).to(torch.float8_e4m3fn)
+        >>> g8.QuantizedTensor(data, torch.full((2, 4), 0.5), "rowwise").dequantize().sum()
+        tensor(32.)
     """
 
     data: Tensor
     scale: Tensor
     recipe: Recipe
 
-    def __init__(self, data: Tensor, scale: Tensor, recipe: Recipe | str) -> None:
+    def __init__(self, data: Tensor, scale: Tensor, recipe: RecipeLike) -> None:
         self.recipe = as_recipe("QuantizedTensor", recipe)
         check_tensor("QuantizedTensor", "data", data)
         check_tensor("QuantizedTensor", "scale", scale)
-        if data.dtype != FP8:
-            raise TypeError(f"QuantizedTensor: data must be {FP8}, got {data.dtype}")
+        name = self.recipe.name
+        element = format_of(name, True).element
+        if data.dtype != element:
+            raise TypeError(f"QuantizedTensor: data must be {element}, got {data.dtype}")
         if data.ndim == 0 or data.shape[-1] == 0:
             raise ValueError(f"QuantizedTensor: data must be [..., K] with K positive, got shape {list(data.shape)}")
         check_device("QuantizedTensor", "scale", scale, data.device)
-        name = self.recipe.name
         self.data = data.detach() if data.requires_grad else data
         scale = scale.detach() if scale.requires_grad else scale
         self.scale = _with_scale_shape(_with_scale_dtype(scale, name), data.shape, name)
@@ -79,21 +96,22 @@ class QuantizedTensor:
 
     def has_scale_of(self, is_weight: bool) -> bool:
         """Whether the scale's shape is that of a weight, or of an activation. It may be both."""
-        return tuple(self.scale.shape) == scale_shape(self.shape, self.recipe.name, is_weight)
+        return self.scale.shape == scale_shape(self.data.shape, format_of(self.recipe.name, is_weight))
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """Moves to `device`, into the strides that the kernels read fastest."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"QuantizedTensor.to: takes a device, got {device}; use dequantize({device})")
-        device = torch.empty(0, device=device).device
-        return self if device == self.device else relaid(self, device)
+        device = torch.empty(0, device=device).device  # which gives "cuda" its index
+        return self if device == self.device else copy_for_kernels(self, device)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return dequantize(self.data, self.scale, self.recipe.name, dtype)
+        """Data times scale, of `shape`, in `dtype`."""
+        return dequantize(self.data, self.scale, stored_format(self), dtype)
 
     def fold(self) -> "QuantizedTensor":
         """Turns mxfp8 into rowwise, under each row's largest block scale. Far smaller blocks lose bits."""
-        if self.recipe.name != "mxfp8":
+        if self.recipe.name not in MX:
             raise ValueError(f"QuantizedTensor.fold: needs an mxfp8 tensor, got {self.recipe.name}")
         data, scale = _ops.fold(self.data, self.scale)
         return wrap(data, scale, replace(self.recipe, name="rowwise", rounding=None, fold=False))
@@ -120,12 +138,43 @@ def wrap(data: Tensor, scale: Tensor, recipe: Recipe) -> QuantizedTensor:
     return tensor
 
 
-def relaid(tensor: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+def stored_format(tensor: QuantizedTensor) -> Format:
+    """Its recipe's format for activations, or for weights, as the shape of its scale says."""
+    return format_of(tensor.recipe.name, not tensor.has_scale_of(False))
+
+
+def copy_for_kernels(tensor: QuantizedTensor, device: torch.device) -> QuantizedTensor:
     """A copy on `device`, in the quantizers' strides."""
-    scale = empty_scale(tensor.shape, tensor.recipe.name, not tensor.has_scale_of(False), device)
-    return wrap(empty_data(tensor.shape, device).copy_(tensor.data), scale.copy_(tensor.scale), tensor.recipe)
+    data, scale = empty_quantized(tensor.shape, stored_format(tensor), device)
+    return wrap(data.copy_(tensor.data), scale.copy_(tensor.scale), tensor.recipe)
 
 
 # Saved files name the class, so that name must not follow the module.
 QuantizedTensor.__module__ = "grouped_fp8"
 torch.serialization.add_safe_globals([QuantizedTensor])
+
+
+def _flatten(tensor: QuantizedTensor) -> tuple[list[Any], tuple[Any, ...]]:
+    return [tensor.data, tensor.scale], tuple(getattr(tensor.recipe, field) for field in _RECIPE_FIELDS)
+
+
+def _flatten_with_keys(tensor: QuantizedTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    (data, scale), recipe = _flatten(tensor)
+    return [(_pytree.GetAttrKey("data"), data), (_pytree.GetAttrKey("scale"), scale)], recipe
+
+
+def _unflatten(leaves: Iterable[Any], recipe: Sequence[Any]) -> QuantizedTensor:
+    data, scale = leaves
+    return wrap(data, scale, Recipe(**dict(zip(_RECIPE_FIELDS, recipe, strict=True))))
+
+
+# As a pytree it can be an input or an output of torch.export.
+_pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="grouped_fp8.QuantizedTensor",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=_flatten_with_keys,
+)

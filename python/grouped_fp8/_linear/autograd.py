@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _ops
 from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.table import format_of
 from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import Tensors, guard_export, is_recorded, record, written
 from .cache import WeightCache, cached_transposed_weight, cached_weight
@@ -152,7 +153,7 @@ def _gemm_arguments(
 def _as_one_group(operand: Operand, is_weight: bool) -> Operand:
     if isinstance(operand, Tensor):
         return operand[None]
-    keeps_scale = operand.recipe.name == "tensorwise" and not is_weight
+    keeps_scale = format_of(operand.recipe.name, is_weight).granularity == "tensor"
     return wrap(operand.data[None], operand.scale if keeps_scale else operand.scale[None], operand.recipe)
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._arguments import GroupList, check_device, check_float, check_groups, check_like
 from .._formats.quantize import check_weight_shape
-from .._formats.recipe import BLOCK, Recipe
+from .._formats.recipe import RecipeLike
+from .._formats.table import format_of
 from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import check_out_is_not_recorded
 from .autograd import linear
@@ -50,9 +51,9 @@ def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand,
 def _as_rows(x: Operand) -> Operand:
     if not isinstance(x, QuantizedTensor):
         return x.reshape(-1, x.shape[-1])
-    scale = x.scale
-    if x.recipe.name != "tensorwise":
-        scale = scale.reshape(-1, scale.shape[-1]) if x.recipe.name in BLOCK else scale.reshape(-1)
+    format, scale = format_of(x.recipe.name, False), x.scale
+    if format.granularity != "tensor":
+        scale = scale.reshape(-1, scale.shape[-1]) if format.has_blocks else scale.reshape(-1)
     return wrap(x.data.reshape(-1, x.shape[-1]), scale, x.recipe)
 
 
@@ -63,7 +64,7 @@ def grouped_linear(
     *,
     sizes: GroupList | None = None,
     bias: Tensor | None = None,
-    recipe: Recipe | str | None = None,
+    recipe: RecipeLike | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     cache: WeightCache | None = None,
@@ -76,10 +77,25 @@ def grouped_linear(
     | batched | [G, C, K] | [G, N, K] | neither                          | [G, C, N] |
     | dense   | [..., K]  | [N, K]    | neither                          | [..., N]  |
 
-    Plain operands are quantized by `recipe`, which defaults to the weight's, else `x`'s, else rowwise.
-    Rows outside every group come out as zero or, with `out`, are left untouched. Bad offsets or sizes raise
-    on the host; in a GPU tensor they make the whole result NaN. Differentiable in a plain `x`, a plain `weight`
-    and `bias`.
+    A plain tensor is bfloat16, float16 or float32. The result is differentiable in every plain tensor.
+
+    Args:
+        x, weight: plain, and then quantized on every call; or quantized.
+        offs, sizes: `[G]`, int32 or int64, or a list. Bad values raise on the host; in a GPU tensor they make the
+            whole result NaN.
+        bias: `[G, N]`, or `[N]` when dense; plain.
+        recipe: defaults to the weight's, else `x`'s, else rowwise.
+        out_dtype: defaults to `out`'s, else the autocast dtype, else a plain `x`'s, else bfloat16.
+        out: of the result's shape, plain, written in place. It does not support autograd.
+        cache: keeps the FP8 forms of a plain weight between calls.
+
+    Returns:
+        The product. Rows outside every group are zero or, in `out`, left as they were.
+
+    Example:
+        >>> weight = g8.quantize_weight(torch.randn(3, 64, 128), "rowwise")
+        >>> g8.grouped_linear(torch.randn(10, 128), weight, torch.tensor([4, 4, 10])).shape
+        torch.Size([10, 64])
     """
     x_data, weight_data = data_of(_NAME, "x", x), data_of(_NAME, "weight", weight)
     device = x_data.device

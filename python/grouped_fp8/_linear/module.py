@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._arguments import GroupList
 from .._formats.quantize import check_weight_shape, quantize_weight
-from .._formats.recipe import FP8, Recipe, as_recipe
-from .._formats.tensor import QuantizedTensor, relaid, wrap
+from .._formats.recipe import FLOATS, FP8, RecipeLike, as_recipe, stored_recipe
+from .._formats.table import format_of
+from .._formats.tensor import QuantizedTensor, copy_for_kernels, wrap
 from .function import grouped_linear
 
 
@@ -17,6 +18,18 @@ class GroupedLinear(nn.Module):
     """One linear layer for each group, with weight `[groups, out_features, in_features]`.
 
     State keys are `weight`, `weight_scale` (when frozen) and `bias`. Either state loads into either module.
+    `forward(x, offs=None, *, sizes=None)` takes its arguments as `grouped_linear` does.
+
+    Args:
+        groups, in_features, out_features: G, K and N.
+        bias: whether to add a bias `[groups, out_features]`.
+        recipe: how the weight and a plain input are quantized.
+        device, dtype: of the parameters; bfloat16, float16 or float32.
+
+    Example:
+        >>> layer = g8.GroupedLinear(3, 128, 64, recipe="blockwise").freeze()
+        >>> layer(torch.randn(10, 128), sizes=[4, 0, 6]).shape, layer.weight.dtype
+        (torch.Size([10, 64]), torch.float8_e4m3fn)
     """
 
     weight: Tensor
@@ -29,7 +42,7 @@ class GroupedLinear(nn.Module):
         in_features: int,
         out_features: int,
         bias: bool = False,
-        recipe: Recipe | str = "rowwise",
+        recipe: RecipeLike = "rowwise",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -38,7 +51,7 @@ class GroupedLinear(nn.Module):
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.recipe = as_recipe("GroupedLinear", recipe)
         # A folding module keeps its frozen weight folded, so that no call has to.
-        self._frozen_recipe = Recipe("rowwise") if self.recipe.fold else self.recipe
+        self._frozen_recipe = stored_recipe(self.recipe, self.recipe.fold)
         self.weight = nn.Parameter(torch.empty(groups, out_features, in_features, device=device, dtype=dtype))
         self.register_buffer("weight_scale", None)
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(groups, out_features)) if bias else None)
@@ -85,11 +98,12 @@ class GroupedLinear(nn.Module):
         try:
             super()._apply(fn, recurse)
             # As integers they follow a move, but not a cast.
-            as_integers = data.view(torch.uint8), scale.view(torch.uint8 if scale.element_size() == 1 else torch.int32)
+            is_mx = format_of(self._frozen_recipe.name, True).is_mx
+            as_integers = data.view(torch.uint8), scale.view(torch.uint8 if is_mx else torch.int32)
             moved = [fn(tensor) for tensor in as_integers]
             if moved[0].device != data.device:
-                frozen = relaid(
-                    wrap(moved[0].view(FP8), moved[1].view(scale.dtype), self._frozen_recipe), moved[0].device
+                frozen = copy_for_kernels(
+                    wrap(moved[0].view(data.dtype), moved[1].view(scale.dtype), self._frozen_recipe), moved[0].device
                 )
                 data, scale = frozen.data, frozen.scale
         finally:
@@ -102,14 +116,14 @@ class GroupedLinear(nn.Module):
         if scale is None and self.weight_scale is None:
             return {"weight": weight}
         if scale is None:
-            held = self._quantized(weight)
+            quantized = self._quantized(weight)
         else:
-            is_mx = scale.element_size() == 1
-            held = QuantizedTensor(weight, scale, self.recipe if is_mx else self._frozen_recipe)
-            held = held.fold() if is_mx and self.recipe.fold else held
+            is_mx = scale.dtype not in FLOATS  # a folding module takes a state from before folding too
+            quantized = QuantizedTensor(weight, scale, self.recipe if is_mx else self._frozen_recipe)
+            quantized = quantized.fold() if is_mx and self.recipe.fold else quantized
         if self.weight_scale is None:
-            return {"weight": held.dequantize(self.weight.dtype)}
-        return {"weight": held.data, "weight_scale": held.scale}
+            return {"weight": quantized.dequantize(self.weight.dtype)}
+        return {"weight": quantized.data, "weight_scale": quantized.scale}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state:

@@ -1,21 +1,26 @@
 """Checking operands, plain or quantized, and turning them into the FP8 data and scales that the GEMMs read."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _ops
 from .._arguments import check_float
 from .._core import MAX_AMAX_COLUMNS
 from .._formats.blocked_cache import as_read_fastest
-from .._formats.recipe import BLOCK, Recipe, as_recipe, kernel_recipe
+from .._formats.recipe import MX, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
-from .._formats.tensor import QuantizedTensor
+from .._formats.table import PER_ROW, RECIPE_FORMATS, format_of
+from .._formats.tensor import QuantizedTensor, wrap
+from .._ops.definition import define_in_python
 from .._ops.library import SM100_REQUESTED
 
 Operand = Tensor | QuantizedTensor
 Fp8 = tuple[Tensor, Tensor]
 
+_HAVE_TWO_FORMATS = tuple(name for name, (activations, weights) in RECIPE_FORMATS.items() if activations != weights)
 _DEFAULT_ALIGNMENT = 128
 _STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
 
@@ -29,7 +34,7 @@ def data_of(function: str, name: str, operand: Operand) -> Tensor:
     return operand
 
 
-def choose_recipe(function: str, recipe: Recipe | str | None, *operands: Operand) -> Recipe:
+def choose_recipe(function: str, recipe: RecipeLike | None, *operands: Operand) -> Recipe:
     """The one given, else that of the first quantized operand, else rowwise."""
     if recipe is None:
         for operand in operands:
@@ -41,24 +46,24 @@ def choose_recipe(function: str, recipe: Recipe | str | None, *operands: Operand
 def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_weight: bool) -> None:
     if not isinstance(operand, QuantizedTensor):
         return
-    held = operand.recipe.name
-    if held != recipe.name and not (held not in BLOCK and kernel_recipe(recipe) == "rowwise"):
+    own = operand.recipe.name
+    if own != recipe.name and not (own in ROW_SCALED and kernel_recipe(recipe) in ROW_SCALED):
         raise ValueError(
-            f"{function}: {name} is {held}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
+            f"{function}: {name} is {own}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
         )
-    if held in ("tensorwise", "blockwise") and operand.scale.ndim and not operand.has_scale_of(is_weight):
+    if own in _HAVE_TWO_FORMATS and operand.scale.ndim and not operand.has_scale_of(is_weight):
         kind, remedy = ("an activation's", "quantize_weight") if is_weight else ("a weight's", "quantize")
         raise ValueError(f"{function}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
 
 
 def _prequantized(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
-    if recipe.fold and operand.recipe.name == "mxfp8":
+    if recipe.fold and operand.recipe.name in MX:
         return _ops.fold(operand.data, operand.scale)
     return operand.data, operand.scale
 
 
-def _per_group(data: Tensor, scale: Tensor) -> Fp8:
-    return data, scale if scale.ndim else scale.expand(data.shape[:-2])
+def _per_group(data: Tensor, scale: Tensor) -> Tensor:
+    return scale if scale.ndim else scale.expand(data.shape[:-2])
 
 
 def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
@@ -69,9 +74,10 @@ def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tenso
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     if isinstance(weight, QuantizedTensor):
-        if SM100_REQUESTED and kernel_recipe(recipe) == "mxfp8":
+        if SM100_REQUESTED and kernel_recipe(recipe) in MX:
             return weight.data, as_read_fastest(weight.scale)
-        return _per_group(*_prequantized(weight, recipe))
+        data, scale = _prequantized(weight, recipe)
+        return data, _per_group(data, scale)
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
         return _quantize_transposed_weight(weight.mT, recipe)
     return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
@@ -79,7 +85,7 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
 
 def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
     """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
-    by_rows = recipe.name == "rowwise" or recipe.fold
+    by_rows = format_of(recipe.name, True, recipe.fold) is PER_ROW
     if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_AMAX_COLUMNS:
         data, scale, column_amax = _ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
         return (data, scale), column_amax
@@ -90,15 +96,42 @@ def fp8_transposed_weight(weight: Operand, recipe: Recipe, column_amax: Tensor |
     """`[G, N, K]` quantized along N, as `[G, K, N]`."""
     if isinstance(weight, QuantizedTensor):
         return _quantize_transposed_weight(
-            weight.data, recipe, _per_group(weight.data, weight.scale)[1], weight.recipe.name
+            weight.data, recipe, _per_group(weight.data, weight.scale), weight.recipe.name
         )
     if column_amax is not None:
         return _quantize_transposed_weight(weight, recipe, column_amax=column_amax)
     return fp8_weight(weight.mT, recipe)
 
 
+def _dgrad_weight(
+    grad: Tensor, data: Tensor, scale: Tensor | None, column_amax: Tensor | None, own: Any, *recipe: Any
+) -> Fp8:
+    name, rounding, fold = recipe
+    weight = data if scale is None else wrap(data, scale, Recipe(own))
+    return fp8_transposed_weight(weight, Recipe(name, rounding=rounding, fold=fold), column_amax)
+
+
+define_in_python(
+    "_dgrad_weight(Tensor grad, Tensor data, Tensor? scale, Tensor? column_amax, str? own_recipe, str recipe, "
+    "str? rounding, bool fold) -> (Tensor, Tensor)",
+    _dgrad_weight,
+)
+
+
 def dgrad_weight(grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None) -> Fp8:
-    return fp8_transposed_weight(weight, recipe, column_amax)
+    """`fp8_transposed_weight`, kept in the backward pass.
+
+    The compiler would make it in forward and save it, as it is smaller than the weight. An operator that takes `grad`
+    cannot move there.
+    """
+    if not torch.compiler.is_compiling():
+        return fp8_transposed_weight(weight, recipe, column_amax)
+    data, scale, own = (
+        (weight, None, None) if isinstance(weight, Tensor) else (weight.data, weight.scale, weight.recipe.name)
+    )
+    return torch.ops.grouped_fp8._dgrad_weight.default(
+        grad, data, scale, column_amax, own, recipe.name, recipe.rounding, recipe.fold
+    )
 
 
 def _quantize_transposed_weight(
@@ -126,16 +159,17 @@ def _quantize_transposed_weight(
         column_amax,
     )
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
-    if kernel_recipe(recipe) not in BLOCK:
+    format = format_of(recipe.name, True, recipe.fold)
+    if not format.has_blocks:
         return data, scale
-    block = BLOCK[recipe.name]
+    block = format.block_columns
     scale = scale.view(columns, groups, padded // block).transpose(0, 1)[..., : ceil_div(rows, block)]
-    return data, scale[:, ::block] if recipe.name == "blockwise" else scale
+    return data, scale[:, :: format.block_rows]  # the operator repeats a square block's scale for each of its rows
 
 
 def group_alignment(recipe: Recipe) -> int:
     alignment = recipe.alignment or _DEFAULT_ALIGNMENT
-    return math.lcm(alignment, _STAGE) if kernel_recipe(recipe) in BLOCK else alignment
+    return alignment if kernel_recipe(recipe) in ROW_SCALED else math.lcm(alignment, _STAGE)
 
 
 def row_count(x: Tensor) -> int:

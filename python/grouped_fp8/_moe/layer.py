@@ -91,12 +91,15 @@ class Layer:
     def _operator_arguments(self) -> tuple[object, ...]:
         """Those of `_moe` from `w_up` to `up_bias`."""
         recipe, cache, up, down = self.recipe, self.cache, self.ups[0], self.down
+        up_data, up_scale = cached_weight(cache, up, recipe) or fp8_weight(up, recipe)
+        down_data, down_scale = cached_weight(cache, down, recipe) or fp8_weight(down, recipe)
+        weights = (up_data, up_scale, self.up_biases[0], down_data, down_scale, self.down_bias)
         return (
-            *(cached_weight(cache, up, recipe) or fp8_weight(up, recipe)),
-            self.up_biases[0],
-            *(cached_weight(cache, down, recipe) or fp8_weight(down, recipe)),
-            self.down_bias,
-            *(recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum),
+            *weights,
+            recipe.name,
+            recipe.rounding,
+            recipe.fold,
+            recipe.fast_accum,
             *activation_options(self.activation),
         )
 

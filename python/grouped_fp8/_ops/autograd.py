@@ -38,13 +38,17 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # torch.compile takes torch.compiler.is_exporting() to be always true
 
 
-def is_recorded(*values: object) -> bool:
-    """Whether a call on these values must go through `record`."""
+def _requires_grad(values: Sequence[object]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
             if isinstance(value, Tensor) and value.requires_grad:
-                return not _is_exporting()
-    return is_transformed()
+                return True
+    return False
+
+
+def is_recorded(*values: object) -> bool:
+    """Whether a call on these values must go through `record`."""
+    return not _is_exporting() if _requires_grad(values) else is_transformed()
 
 
 def record(step: Step, *inputs: Tensor | None) -> Tensor:
@@ -144,7 +148,7 @@ def guard_export(function: str, result: Tensor, *inputs: object) -> Tensor:
 
 
 def check_out_is_not_recorded(function: str, *values: object) -> None:
-    if is_recorded(*values):
+    if _requires_grad(values) or is_transformed():
         raise ValueError(
             f"{function}: out= does not support autograd, but an argument requires grad; use torch.no_grad()"
         )

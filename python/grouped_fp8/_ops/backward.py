@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._formats.storage import empty_quantized, empty_transposed
+from .._formats.table import PER_ROW
 from .._portable import backward
 from .definition import define
 
@@ -45,7 +46,7 @@ def _(
 )
 def _(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:
     """A weight with one scale a row, and the `column_amax` that quantizing its transpose can start from."""
-    return *empty_quantized(w, "rowwise", True), w.new_empty(w.shape[0], w.shape[2], dtype=torch.float32)
+    return *empty_quantized(w.shape, PER_ROW, w.device), w.new_empty(w.shape[0], w.shape[2], dtype=torch.float32)
 
 
 @define(

@@ -51,3 +51,12 @@ def define(
                 LIBRARY.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
 
     return register
+
+
+def define_in_python(schema: str, function: Callable[..., Any]) -> None:
+    """An operator that only calls others, which the compiler cannot take apart. It is its own fake kernel."""
+    name = schema.partition("(")[0]
+    LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, function), lib=LIBRARY)

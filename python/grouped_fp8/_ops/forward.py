@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._formats.gates import is_gated
 from .._formats.storage import empty_quantized
+from .._formats.table import PER_ROW, format_of
 from .._portable import gemm, layout, quantize
 from .definition import LIBRARY, define
 
@@ -56,7 +57,8 @@ def _(
     gate: str | None = None,
     *gate_options: float | None,
 ) -> tuple[Tensor, Tensor]:
-    return empty_quantized(x, recipe, False, gate is not None or is_gated(activation), fold)
+    columns = x.shape[-1] // 2 if gate is not None or is_gated(activation) else x.shape[-1]
+    return empty_quantized((*x.shape[:-1], columns), format_of(recipe, False, fold), x.device)
 
 
 @define(
@@ -64,12 +66,12 @@ def _(
     quantize.quantize_weight,
 )
 def _(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
-    return empty_quantized(w, recipe, True, fold=fold)
+    return empty_quantized(w.shape, format_of(recipe, True, fold), w.device)
 
 
 @define("fold(Tensor data, Tensor scale) -> (Tensor, Tensor)", quantize.fold)
 def _(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    return empty_quantized(data, "rowwise", False)
+    return empty_quantized(data.shape, PER_ROW, data.device)
 
 
 @define(

@@ -23,7 +23,12 @@ def capability(device: torch.device | str | int) -> int:
 
 
 def backend(device: torch.device | str | int) -> str:
-    """Says what runs the GEMMs on `device`: "sm90", "sm100" or "portable"."""
+    """Says what runs the GEMMs on `device`: "sm90", "sm100" or "portable".
+
+    Example:
+        >>> g8.backend("cpu")
+        'portable'
+    """
     device = torch.device(device)
     if device.type != "cuda":
         return "portable"

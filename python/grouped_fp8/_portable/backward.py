@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._formats.recipe import BLOCK
 from .._formats.scales import dequantize, e8m0_to_float, spread
 from .._formats.storage import empty_transposed
+from .._formats.table import format_of
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
 
@@ -58,7 +58,7 @@ def quantize_transposed(
     if x_scale is not None:
         if x_recipe is None:
             raise ValueError("_quantize_transposed: x_scale needs x_recipe, got None")
-        x = dequantize(x, x_scale, x_recipe)
+        x = dequantize(x, x_scale, format_of(x_recipe, True))
     rows = x.flatten(0, -2).float()
     if with_rows:
         used = _rows_and_columns(extents)[0].locate(len(rows))[2]
@@ -66,20 +66,21 @@ def quantize_transposed(
         results[0].copy_(data), results[1].copy_(scale)
 
     padded, group = _padded(rows, extents, padded_rows)
-    if recipe not in BLOCK:
+    format = format_of(recipe, is_weight)
+    if not format.has_blocks:
         # As integers, NaN sorts above every other magnitude.
         amax = _group_maxima(padded.abs().view(torch.int32), group, len(extents))
-        scale = float_scale((amax.amax(1, keepdim=True) if recipe == "tensorwise" else amax).view(torch.float32))
+        scale = float_scale((amax if format.granularity == "row" else amax.amax(1, keepdim=True)).view(torch.float32))
         store(results[2:], (padded * scale.reciprocal()[group]).T, scale)
         return results
     data, scale = (quantize_weight if is_weight else quantize)(padded.T, recipe, rounding=rounding)
     if fold:
-        block_group = group[:: BLOCK[recipe]]
+        block_group = group[:: format.block_columns]
         line_scale = e8m0_to_float(_group_maxima(scale.view(torch.uint8).T.int(), block_group, len(extents)).byte())
-        store(results[2:], data.float() * (spread(scale, data.shape, recipe) / line_scale[group].T), line_scale)
+        store(results[2:], data.float() * (spread(scale, data.shape, format) / line_scale[group].T), line_scale)
     else:
-        if len(scale) != len(data):
-            scale = scale.repeat_interleave(BLOCK[recipe], 0)[: len(data)]
+        if format.block_rows > 1:
+            scale = scale.repeat_interleave(format.block_rows, 0)[: len(data)]
         results[2].copy_(data), results[3].copy_(scale)
     return results
 
@@ -115,10 +116,10 @@ def wgrad_gemm(
     out_dtype: torch.dtype,
 ) -> Tensor:
     groups = _rows_and_columns(extents)[1]
-    if recipe in BLOCK:
-        return _summed(groups, rows, _product, dequantize(a, a_scale, recipe).T, dequantize(b, b_scale, recipe).T).to(
-            out_dtype
-        )
+    format = format_of(recipe, False)
+    if format.has_blocks:
+        left, right = dequantize(a, a_scale, format), dequantize(b, b_scale, format)
+        return _summed(groups, rows, _product, left.T, right.T).to(out_dtype)
     a_scale, b_scale = (scale.where(groups.counts[:, None] > 0, 1) for scale in (a_scale, b_scale))  # else unwritten
     return (_summed(groups, rows, _product, a.T, b.T) * b_scale[:, None] * a_scale[..., None]).to(out_dtype)
 

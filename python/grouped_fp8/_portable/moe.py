@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.recipe import gemm_recipe
 from .._formats.storage import empty_dispatched
 from .gemm import grouped_gemm
 from .groups import take
@@ -97,7 +97,7 @@ def layer(
     dtype: torch.dtype,
 ) -> Tensor:
     weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
-    scaling = kernel_recipe(Recipe(recipe, fold=fold))
+    scaling = gemm_recipe(recipe, fold)
     data, scale, offs, row_of_slot, _ = dispatch(
         x, x_scale, expert_ids, expert_map, weights_in, len(w_up), recipe, rounding, fold
     )

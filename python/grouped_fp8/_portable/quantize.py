@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from .. import _core
 from .._formats.gates import ACTIVATIONS, Gate, GateFunction
-from .._formats.recipe import BLOCK, FP8
+from .._formats.recipe import FP8
 from .._formats.scales import E8M0_NAN, e8m0_to_float, spread
 from .._formats.storage import empty_quantized, round_up
+from .._formats.table import MXFP8, PER_ROW, Format, format_of
 from .common import describe
 from .groups import row_groups
 
@@ -25,12 +26,18 @@ def _block_maxima(magnitudes: Tensor, block: int) -> Tensor:
     return padded.unflatten(-1, (width // block, block)).amax(-1)
 
 
-def _amax(x: Tensor, recipe: str, is_weight: bool) -> Tensor:
-    """The largest magnitude under each scale; for a tensorwise activation, that of each row."""
-    if recipe in BLOCK:
-        amax = _block_maxima(x.abs(), BLOCK[recipe])
-        return _block_maxima(amax.mT, BLOCK[recipe]).mT if is_weight and recipe == "blockwise" else amax
-    return x.abs().amax((-2, -1) if is_weight and recipe == "tensorwise" else -1)
+def _amax(x: Tensor, format: Format) -> Tensor:
+    """The largest magnitude under each scale."""
+    if format.granularity == "tensor":
+        return functional.pad(x.abs().flatten(), (0, 1)).amax()  # x may be empty
+    if format.granularity == "matrix":
+        return x.abs().amax((-2, -1))
+    if format.granularity == "row":
+        return x.abs().amax(-1)
+    if format.granularity == "block":
+        amax = _block_maxima(x.abs(), format.block_columns)
+        return amax if format.block_rows == 1 else _block_maxima(amax.mT, format.block_rows).mT
+    raise format.unsupported("quantize to")
 
 
 def float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor | None = None) -> Tensor:
@@ -56,9 +63,20 @@ def store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tupl
     return results
 
 
-def _scale_into_fp8(x: Tensor, scale: Tensor, recipe: str, is_weight: bool, folded: bool) -> tuple[Tensor, Tensor]:
-    scaled = x * spread(scale, x.shape, recipe).reciprocal()
-    results = store(empty_quantized(x, recipe, is_weight), scaled, scale)
+def _quantized(
+    x: Tensor,
+    format: Format,
+    rounding: str | None,
+    folded: bool,
+    amax_limit: float | None = None,
+    amax_limit_tensor: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if format.element != FP8:
+        raise format.unsupported("quantize to")
+    amax = _amax(x, format)
+    scale = _mx_scale(amax, rounding) if format.is_mx else float_scale(amax, amax_limit, amax_limit_tensor)
+    scaled = x * spread(scale, x.shape, format).reciprocal()
+    results = store(empty_quantized(x.shape, format, x.device), scaled, scale)
     return fold(*results) if folded else results
 
 
@@ -88,23 +106,16 @@ def quantize(
     if offs is not None or sizes is not None:
         is_used = row_groups("quantize", x, offs, sizes).locate(math.prod(x.shape[:-1]))[2]
         x = x.where(is_used.view(*x.shape[:-1], 1), 0)
-    amax = _amax(x, recipe, False)
-    if recipe == "tensorwise":
-        amax = functional.pad(amax.flatten(), (0, 1)).amax()
-    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax, amax_limit, amax_limit_tensor)
-    return _scale_into_fp8(x, scale, recipe, False, fold)
+    return _quantized(x, format_of(recipe, False), rounding, fold, amax_limit, amax_limit_tensor)
 
 
 def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
     _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None, None, 1, None, 0)
-    w = w.float()
-    amax = _amax(w, recipe, True)
-    scale = _mx_scale(amax, rounding) if recipe == "mxfp8" else float_scale(amax)
-    return _scale_into_fp8(w, scale, recipe, True, fold)
+    return _quantized(w.float(), format_of(recipe, True), rounding, fold)
 
 
 def fold(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     _core.check_fold(describe(data), describe(scale))
     row_scale = e8m0_to_float(scale.view(torch.uint8).amax(-1))
-    shift = spread(scale, data.shape, "mxfp8") / row_scale[..., None]
-    return store(empty_quantized(data, "rowwise", False), data.float() * shift, row_scale)
+    shift = spread(scale, data.shape, MXFP8) / row_scale[..., None]
+    return store(empty_quantized(data.shape, PER_ROW, data.device), data.float() * shift, row_scale)

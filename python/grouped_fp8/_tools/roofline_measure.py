@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from .._formats.gates import ACTIVATIONS
+from .._formats.gates import ACTIVATIONS, ActivationName
 from .._formats.quantize import quantize
 from .._formats.recipe import Recipe
 from .._linear.function import grouped_linear
@@ -33,7 +33,7 @@ def _compiled() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     return torch.compile(_activate, dynamic=False), torch.compile(_bf16_layer, dynamic=False)
 
 
-def measure(shape: Shape, recipe: Recipe, activation: str | None) -> dict[str, float]:
+def measure(shape: Shape, recipe: Recipe, activation: ActivationName | None) -> dict[str, float]:
     """Microseconds, keyed as the roofline's columns."""
     if shape.G > 1 and (shape.N % 8 or shape.K % 8):
         raise ValueError(f"torch's BF16 grouped GEMM needs n and k to be multiples of 8, got {shape.N} and {shape.K}")

@@ -13,12 +13,13 @@ import grouped_fp8 as g8
 class Block(nn.Module):
     def __init__(self, recipe):
         super().__init__()
+        self.cache = None
         self.recipe, self.router = recipe, nn.Linear(64, 4)
         self.up, self.down = nn.Parameter(torch.randn(4, 96, 64) / 8), nn.Parameter(torch.randn(4, 64, 48) / 8)
 
     def forward(self, x):
         weights, ids = self.router(x).softmax(-1).topk(2)
-        return x + g8.moe(x, self.up, self.down, ids, weights, recipe=self.recipe)
+        return x + g8.moe(x, self.up, self.down, ids, weights, recipe=self.recipe, cache=self.cache)
 
 
 def train(model, steps):
@@ -41,6 +42,7 @@ for name in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
     torch.manual_seed(0)
     whole, data = nn.Sequential(Block(name), Block(name)), torch.randn(5, 2, 40, 64)
     sharded, initial = copy.deepcopy(whole), flattened(whole.parameters())
+    sharded[0].cache = g8.WeightCache()  # the gathered weight keeps its address and version while its values change
     for module in (*sharded, sharded):
         fully_shard(module, mesh=mesh)
     train(whole, data)

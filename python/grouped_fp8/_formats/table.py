@@ -1,0 +1,50 @@
+"""The operand formats and the recipes, as csrc/core/formats.def lists them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import _core
+
+
+@dataclass(frozen=True)
+class Format:
+    """How an operand's elements and scales are stored."""
+
+    name: str
+    element: torch.dtype
+    bits: int  # of an element
+    scale_dtype: torch.dtype
+    granularity: str  # what shares one scale: the "tensor", each "matrix", each "row" or each "block"
+    block_rows: int
+    block_columns: int
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.granularity == "block"
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether the scales are powers of two, one byte each."""
+        return self.scale_dtype == torch.float8_e8m0fnu
+
+    def unsupported(self, action: str) -> NotImplementedError:
+        """For the end of a branch on a format's fields, so that a new format never falls into another's code."""
+        return NotImplementedError(f"grouped_fp8 cannot {action} the format {self.name!r}")
+
+
+FORMATS = {
+    name: Format(name, getattr(torch, element), bits, getattr(torch, scale), granularity, rows, columns)
+    for name, (element, bits, scale, granularity, rows, columns) in _core.FORMATS.items()
+}
+# Each recipe's formats, of activations and of weights.
+RECIPE_FORMATS = {name: (FORMATS[pair[0]], FORMATS[pair[1]]) for name, pair in _core.RECIPES.items()}
+
+PER_TENSOR, PER_ROW, MXFP8 = FORMATS["fp8_tensor"], FORMATS["fp8_row"], FORMATS["mxfp8"]
+
+
+def format_of(recipe: str, is_weight: bool, fold: bool = False) -> Format:
+    """What a quantizer writes."""
+    if recipe not in RECIPE_FORMATS:
+        raise ValueError(f"recipe must be one of {tuple(RECIPE_FORMATS)}, got {recipe!r}")
+    return PER_ROW if fold else RECIPE_FORMATS[recipe][1 if is_weight else 0]

@@ -1,0 +1,118 @@
+"""What holds for every operator: its fake kernel, meta operands, and rows that it leaves unwritten."""
+
+import pytest
+import torch
+from layers import RECIPES, problem
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import grouped_fp8 as g8
+
+ops = torch.ops.grouped_fp8
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps each call of our operators, with its result."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if operator.namespace == "grouped_fp8":
+            self.calls.append((operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args), result))
+        return result
+
+
+def recorded_calls(device):
+    x, w_up, w_down, ids, weights = problem(device, 9, 3, 2, 200, 40)
+    offs, expert_map = torch.tensor([2, 2, 8], device=device), torch.tensor([2, -1, 0], device=device)
+    with Recorder() as recorder:
+        for recipe in (*RECIPES.values(), g8.Recipe("rowwise", wgrad_bf16=True)):
+            options = {"recipe": recipe, "expert_map": expert_map, "activation": g8.Gate("gelu_tanh", limit=3)}
+            for tokens in (x, g8.quantize(x, recipe)):
+                for up, out in ((w_up, None), (w_up, x + 0), (w_up.chunk(2, 1), x + 0)):
+                    g8.moe(tokens, up, w_down, ids, weights, out=out, **options)
+            leaves = [each.detach().requires_grad_() for each in (x, w_up, weights, w_up[..., 0])]
+            frozen = g8.quantize_weight(w_down, recipe)
+            g8.moe(*leaves[:2], frozen, ids, leaves[2], bias_up=leaves[3], **options).sum().backward()
+        g8.pad_groups(x, offs)
+        g8.to_blocked(g8.quantize(x, "mxfp8").scale, offs)
+        ops._route(ids, 3, expert_map)
+        ops._pad_columns(x.T.to(torch.uint8), ops._group_extents(x, offs, None, 128), 128, 512)
+        ops._dgrad_weight(x, w_up, None, None, None, "rowwise", None, False)
+    return recorder.calls
+
+
+def test_every_operator_is_called():
+    defined = {
+        name.removeprefix("grouped_fp8::") for name in torch._C._dispatch_get_all_op_names() if "grouped_fp8::" in name
+    }
+    called = {operator.__name__.removesuffix(".default") for operator, *_ in recorded_calls("cpu")}
+    assert {name for name in defined - called if not name.startswith("_portable_")} == {"_refuse_backward"}
+
+
+def layouts(result):
+    """A stride matters only along a dimension with more than one element."""
+    return [
+        (t.dtype, t.shape, [stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1 and t.numel()])
+        for t in tree_leaves(result)
+        if t is not None
+    ]
+
+
+def on_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def test_fake_kernels_give_the_real_shapes_and_strides(device):
+    for operator, args, result in recorded_calls(device):
+        assert layouts(operator(*tree_map_only(torch.Tensor, on_meta, args))) == layouts(result), operator
+
+
+def test_no_operator_answers_for_a_meta_operand_beside_a_real_one(device):
+    for operator, args, _ in recorded_calls(device):
+        positions = [index for index, value in enumerate(args) if isinstance(value, torch.Tensor)]
+        for index in positions if len(positions) > 1 else ():
+            with pytest.raises(ValueError, match=f"got {operator._schema.arguments[index].name} on the meta device"):
+                operator(*args[:index], on_meta(args[index]), *args[index + 1 :])
+
+
+class UnwrittenRowsAreNaN(TorchDispatchMode):
+    """The CUDA quantizers skip the rows past the last group, where the portable ones happen to write zeros."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        is_grouped = operator is ops.quantize.default and len(args) > 7 and args[7] is not None
+        if is_grouped or operator is ops._dispatch.default:
+            end = (args[7] if is_grouped else result[2])[-1]
+            for tensor in result[: 1 + bool(result[1].ndim)]:
+                tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)[end:].fill_(
+                    0xFF if tensor.element_size() == 1 else -1
+                )
+        return result
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_unwritten_rows_reach_nothing(name):
+    x, w_up, w_down, ids, weights = problem("cpu")
+    leaves = [each.requires_grad_() for each in (x, w_up, w_down, weights)]
+
+    def step():
+        y = g8.moe(x, w_up, w_down, ids, weights, recipe=RECIPES[name])
+        y = y + g8.moe(g8.quantize(x, RECIPES[name]), w_up.chunk(2, 1), w_down, ids, weights)
+        return y, *torch.autograd.grad(y.sum(), leaves)
+
+    with UnwrittenRowsAreNaN():
+        results = step()
+    assert all(map(torch.equal, results, step()))
+
+
+def test_a_narrow_scale_is_copied_and_a_float32_one_is_not():
+    data = torch.ones(2, 8).to(torch.float8_e4m3fn)
+    for dtype, seen in ((torch.float32, 2), (torch.bfloat16, 1), (torch.float16, 1)):
+        scale = torch.ones(2, 1, dtype=dtype)
+        q = g8.QuantizedTensor(data, scale, "rowwise")
+        scale *= 2
+        assert (q.dequantize() == seen).all()
