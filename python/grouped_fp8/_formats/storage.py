@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .table import PER_ROW, PER_TENSOR, Format, format_of
+from .table import FORMATS, PER_ROW, PER_TENSOR, Format, format_of
 
 _ROW_ALIGNMENT = 16  # bytes, for TMA
 _MX_SCALES_PER_WORD = 4
@@ -35,10 +35,9 @@ def scale_shape(shape: Sequence[int], format: Format) -> tuple[int, ...]:
 
 def _row_strides(shape: Sequence[int], row_stride: int) -> list[int]:
     """Strides that lay the leading dimensions out as one run of rows, and last the stride past them all."""
-    larger = max if torch.compiler.is_dynamo_compiling() else torch.sym_max  # Dynamo cannot trace sym_max of ints
     strides = [row_stride]
     for size in reversed(shape[:-1]):
-        strides.append(strides[-1] * larger(size, 1))
+        strides.append(strides[-1] * torch.sym_max(size, 1))
     return [*reversed(strides[:-1]), strides[-1]]
 
 
@@ -58,6 +57,11 @@ def empty_quantized(shape: Sequence[int], format: Format, device: torch.device) 
         # Column-major, because a pipeline stage reads one column for many rows.
         return data, torch.empty_strided(scales, _row_strides(scales, 1), dtype=format.scale_dtype, device=device)
     return data, torch.empty(scales, dtype=format.scale_dtype, device=device)
+
+
+def copy_quantized(data: Tensor, scale: Tensor, format_name: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    copies = empty_quantized(data.shape, FORMATS[format_name], device)
+    return copies[0].copy_(data), copies[1].copy_(scale)
 
 
 def empty_dispatched(x: Tensor, x_scale: Tensor | None, rows: int, recipe: str, fold: bool) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from .. import _ops
 from .._arguments import check_device, check_tensor
 from .recipe import FLOATS, MX, Recipe, RecipeLike, as_recipe
 from .scales import dequantize
-from .storage import empty_quantized, scale_shape
+from .storage import copy_quantized, scale_shape
 from .table import Format, format_of
 
 SAVED_FORMAT = 1
@@ -107,7 +107,10 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Data times scale, of `shape`, in `dtype`."""
-        return dequantize(self.data, self.scale, stored_format(self), dtype)
+        format = stored_format(self)
+        if format.is_mx and torch.compiler.is_compiling():
+            return _ops.dequantize(self.data, self.scale, format.name, dtype)
+        return dequantize(self.data, self.scale, format, dtype)
 
     def fold(self) -> "QuantizedTensor":
         """Turns mxfp8 into rowwise, under each row's largest block scale. Far smaller blocks lose bits."""
@@ -145,8 +148,9 @@ def stored_format(tensor: QuantizedTensor) -> Format:
 
 def copy_for_kernels(tensor: QuantizedTensor, device: torch.device) -> QuantizedTensor:
     """A copy on `device`, in the quantizers' strides."""
-    data, scale = empty_quantized(tensor.shape, stored_format(tensor), device)
-    return wrap(data.copy_(tensor.data), scale.copy_(tensor.scale), tensor.recipe)
+    copy = _ops.copy_quantized if torch.compiler.is_compiling() else copy_quantized
+    data, scale = copy(tensor.data, tensor.scale, stored_format(tensor).name, device)
+    return wrap(data, scale, tensor.recipe)
 
 
 # Saved files name the class, so that name must not follow the module.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _ops
-from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.recipe import MX, Recipe, kernel_recipe
 from .._formats.table import format_of
 from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import Tensors, guard_export, is_recorded, record, written
@@ -177,7 +177,11 @@ def linear(
         arguments = _gemm_arguments(a, b, offs, sizes, bias, recipe)
         if out is None:
             return guard_export(function, _ops.grouped_gemm(*arguments, out_dtype), x, weight, bias)
-        _ops.grouped_gemm_out(out, *arguments)
+        if kernel_recipe(recipe) in MX and torch.compiler.is_compiling():
+            scales = (a[1].view(torch.uint8), b[1].view(torch.uint8))
+            _ops.mx_gemm_out(out, a[0], b[0], *scales, offs, kernel_recipe(recipe), sizes, bias)
+        else:
+            _ops.grouped_gemm_out(out, *arguments)
         return written(out)
 
     if len(weight.shape) == 2:

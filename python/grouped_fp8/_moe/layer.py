@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _ops
 from .._arguments import check_like
 from .._formats.gates import activation_options, as_function
-from .._formats.recipe import Recipe, stored_recipe
+from .._formats.recipe import MX, Recipe, stored_recipe
 from .._formats.tensor import QuantizedTensor, wrap
 from .._linear.autograd import linear
 from .._linear.cache import WeightCache, cached_weight
@@ -56,6 +56,8 @@ class Layer:
             arguments = (*tokens, expert_ids, expert_weights, expert_map, weight_input, *self._operator_arguments())
             if out is None:
                 return guard_export(self.function, _ops.moe_layer(*arguments, self.dtype), *inputs)
+            if recipe.name in MX and torch.compiler.is_compiling():  # see _ops/inductor.py
+                return out.copy_(_ops.moe_layer(*arguments, self.dtype))
             _ops.moe_layer_out(out, *arguments)
             return written(out)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import backward, forward, moe  # noqa: F401
+from . import backward, forward, inductor, moe  # noqa: F401
 from .library import load_kernels
 
 load_kernels()
@@ -31,3 +31,7 @@ gather_sum_out = torch.ops.grouped_fp8._gather_sum_out.default
 gather_dot = torch.ops.grouped_fp8._gather_dot.default
 moe_layer = torch.ops.grouped_fp8._moe.default
 moe_layer_out = torch.ops.grouped_fp8._moe_out.default
+
+dequantize = torch.ops.grouped_fp8._dequantize.default
+copy_quantized = torch.ops.grouped_fp8._copy_quantized.default
+mx_gemm_out = torch.ops.grouped_fp8._mx_gemm_out.default

@@ -1,6 +1,7 @@
 """The layouts that the adapters share, as our operands."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -39,7 +40,9 @@ def rowwise(function: str, name: str, data: Tensor, scale: Tensor) -> QuantizedT
     return QuantizedTensor(data, row_scales(function, name, scale, data.shape[:-1], data.device), "rowwise")
 
 
-def _unblocked(blocked: Tensor, data: Tensor, offs: Tensor | None, groups_along: str = "rows") -> Tensor:
+def _unblocked(
+    blocked: Tensor, data: Tensor, offs: Tensor | None, groups_along: Literal["rows", "columns"] = "rows"
+) -> Tensor:
     shape = (*data.shape[:-1], ceil_div(data.shape[-1], _MX_BLOCK))
     return from_blocked(blocked, shape, offs, groups_along=groups_along)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import Recipe, grouped_linear
+from .. import Recipe, RecipeName, grouped_linear
 from .._arguments import as_group_tensor, check_float, check_tensor
 from ._products import check_fp8, mx_over_rows, over_k_groups, row_scales, rowwise
 
@@ -17,7 +17,7 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     *,
-    recipe: Recipe | str = "rowwise",
+    recipe: Recipe | RecipeName = "rowwise",
 ) -> Tensor:
     """Stands in for `torch._grouped_mm`. It quantizes both operands, and is differentiable.
 

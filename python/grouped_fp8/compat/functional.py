@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from .. import Recipe
+from .. import Recipe, RecipeName
 from . import _torch
 
 __all__ = ["ScalingType", "SwizzleType", "grouped_mm", "scaled_grouped_mm"]
@@ -23,7 +23,7 @@ def grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    recipe: Recipe | str = "rowwise",
+    recipe: Recipe | RecipeName = "rowwise",
 ) -> Tensor:
     """`compat.grouped_mm`, under the argument names of `torch.nn.functional.grouped_mm`."""
     return _torch.grouped_mm(mat_a, mat_b, offs, bias, out_dtype, recipe=recipe)

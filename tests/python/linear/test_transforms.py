@@ -177,3 +177,19 @@ def test_a_compiled_step_saves_no_copy_of_the_weights(name, held_as):
     compiled_bytes, dx = step(torch.compile(layer, fullgraph=True, backend="aot_eager_decomp_partition"))
     eager_bytes, wanted = step(layer)
     assert compiled_bytes < eager_bytes + w_down.numel() // 4 and relative_error(dx, wanted) < 0.03
+
+
+def test_inductor_takes_mx_scales(device):
+    def layers(x, w_up, w_down, offs, ids, weights, outs):
+        g8.grouped_linear(x, w_up, offs, out=outs[0])
+        g8.moe(x, w_up, w_down, ids, weights, out=outs[1])
+        return *outs, g8.experts(x, w_up, w_down, offs), w_up.to("cpu").scale, w_down.dequantize()
+
+    torch.compiler.reset()
+    x, offs, ids, weights = (each.to(device) for each in (X, OFFS - 1, IDS, WEIGHTS))
+    inputs = (x, *(g8.quantize_weight(w.to(device), "mxfp8") for w in (W_UP, W_DOWN)), offs, ids, weights)
+    results, wanted = (
+        run(*inputs, [x.new_ones(12, 48), x.new_ones(12, 40)])
+        for run in (torch.compile(layers, fullgraph=True), layers)
+    )
+    assert all(torch.equal(raw(a), raw(b)) for a, b in zip(results, wanted, strict=True))
