@@ -28,8 +28,11 @@ def scale_shape(shape: Sequence[int], format: Format) -> tuple[int, ...]:
     if format.granularity == "row":
         return tuple(shape[:-1])
     if format.granularity == "block":
-        rows = shape[:-1] if format.block_rows == 1 else (*shape[:-2], ceil_div(shape[-2], format.block_rows))
-        return (*rows, ceil_div(shape[-1], format.block_columns))
+        sizes = list(shape)
+        sizes[-1] = ceil_div(sizes[-1], format.block_columns)
+        if format.block_rows > 1:
+            sizes[-2] = ceil_div(sizes[-2], format.block_rows)
+        return tuple(sizes)
     raise format.unsupported("lay out the scales of")
 
 

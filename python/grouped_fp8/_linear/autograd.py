@@ -12,13 +12,14 @@ from .._formats.recipe import MX, Recipe, kernel_recipe
 from .._formats.table import format_of
 from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import Tensors, guard_export, is_recorded, record, written
-from .cache import WeightCache, cached_transposed_weight, cached_weight
+from .cache import WeightCache, cached_weight
 from .operands import (
     Fp8,
     Operand,
     dgrad_weight,
     fp8_activation,
     fp8_both_ways,
+    fp8_transposed_weight,
     fp8_weight,
     fp8_weight_and_amax,
     group_alignment,
@@ -189,7 +190,7 @@ def linear(
         return linear(function, x, weight, None, None, bias, recipe, out_dtype, cache).squeeze(0)
     (x_data, x_scale, x_recipe), (weight_data, weight_scale, weight_recipe) = _parts(x), _parts(weight)
     layouts = tuple(_layout_of(tensor) for tensor in (x_data, weight_data, bias) if tensor is not None)
-    transposed = cached_transposed_weight(cache, weight, recipe) if x_data.requires_grad else None
+    transposed = cached_weight(cache, weight, recipe, fp8_transposed_weight) if x_data.requires_grad else None
     ready = [part for fp8 in (x_fp8, cached_weight(cache, weight, recipe), transposed) for part in fp8 or (None, None)]
     step = _Linear(function, recipe, out_dtype, x_recipe, weight_recipe, layouts)
     return record(step, x_data, weight_data, bias, x_scale, weight_scale, offs, sizes, *ready)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._formats.recipe import Recipe
 from .._ops.autograd import is_transformed
-from .operands import Fp8, Operand, fp8_transposed_weight, fp8_weight
+from .operands import Fp8, Operand, fp8_weight
 
 
 class WeightCache:
@@ -68,7 +68,10 @@ def check_cache(function: str, cache: object) -> None:
         raise TypeError(f"{function}: cache must be a WeightCache or None, got {type(cache).__name__}")
 
 
-def _cached(cache: WeightCache | None, weight: Operand, recipe: Recipe, quantize: Callable[..., Fp8]) -> Fp8 | None:
+def cached_weight(
+    cache: WeightCache | None, weight: Operand, recipe: Recipe, quantize: Callable[..., Fp8] = fp8_weight
+) -> Fp8 | None:
+    """`quantize(weight, recipe)`, or None where the cache does not apply."""
     if cache is None or not isinstance(weight, Tensor) or torch.compiler.is_compiling() or is_transformed():
         return None
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -82,12 +85,3 @@ def _cached(cache: WeightCache | None, weight: Operand, recipe: Recipe, quantize
         if not _hooks:
             _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_clear_all)))
     return forms[key]
-
-
-def cached_weight(cache: WeightCache | None, weight: Operand, recipe: Recipe) -> Fp8 | None:
-    """`fp8_weight`'s result, or None where the cache does not apply."""
-    return _cached(cache, weight, recipe, fp8_weight)
-
-
-def cached_transposed_weight(cache: WeightCache | None, weight: Operand, recipe: Recipe) -> Fp8 | None:
-    return _cached(cache, weight, recipe, fp8_transposed_weight)

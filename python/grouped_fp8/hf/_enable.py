@@ -14,7 +14,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.integrations.moe import _default_apply_gate
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from .. import GroupedLinear, Recipe
+from .. import GroupedLinear, Recipe, RecipeName
 from . import _frozen, _layers
 from ._forward import dense_forward, experts_forward, llama4_forward
 from ._frozen import Frozen
@@ -163,7 +163,7 @@ def _adopt(module: Any, storage: Storage, recipe: Recipe) -> None:
 
 
 def enable(
-    model: nn.Module, recipe: Recipe | str = "rowwise", *, freeze: bool = False, skip: str | Iterable[str] = ()
+    model: nn.Module, recipe: Recipe | RecipeName = "rowwise", *, freeze: bool = False, skip: str | Iterable[str] = ()
 ) -> int:
     """Switches a model's experts to FP8, and returns how many layers it converted.
 

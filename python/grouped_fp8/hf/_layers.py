@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations.fbgemm_fp8 import FbgemmFp8Llama4TextExperts
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from .. import Gate, Recipe
+from .. import Gate, Recipe, RecipeName
 from ._scales import BLOCKS, FP8, RECIPE_NAMES, Block, Grid
 
 Activation = Gate | str | Callable[[Tensor], Tensor]
@@ -128,7 +128,7 @@ def recipe_of(module: nn.Module) -> Recipe:
     return getattr(module, "fp8_recipe", DEFAULT_RECIPE)
 
 
-def as_recipe(function: str, recipe: Recipe | str) -> Recipe:
+def as_recipe(function: str, recipe: Recipe | RecipeName) -> Recipe:
     if not isinstance(recipe, Recipe | str):
         raise TypeError(f"{function}: recipe must be a name or a Recipe, got {type(recipe).__name__}")
     if (isinstance(recipe, str) and recipe not in BLOCKS) or (isinstance(recipe, Recipe) and recipe.name not in BLOCKS):

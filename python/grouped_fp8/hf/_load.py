@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
-from .. import Recipe
+from .. import Recipe, RecipeName
 from . import _formats, _layers
 from ._checkpoint import Files, Source, find_sources
 from ._enable import find_activation, switch_on, switch_on_llama4
@@ -240,7 +240,7 @@ def _model_class(config: Any) -> Any:
 
 def from_pretrained(
     name: str | os.PathLike[str],
-    recipe: Recipe | str | None = None,
+    recipe: Recipe | RecipeName | None = None,
     *,
     skip: str | Iterable[str] = (),
     model_class: Any = None,

@@ -7,12 +7,12 @@ from math import prod
 import torch
 from torch import Tensor
 
-from .. import QuantizedTensor, Recipe, quantize_weight
+from .. import QuantizedTensor, Recipe, RecipeName, quantize_weight
 
 FP8 = torch.float8_e4m3fn
 Block = tuple[int, int]  # rows and columns under one scale, where 0 means all of them
-BLOCKS: dict[str, Block] = {"tensorwise": (0, 0), "rowwise": (1, 0), "blockwise": (128, 128), "mxfp8": (1, 32)}
-RECIPE_NAMES: dict[Block, str] = {block: name for name, block in BLOCKS.items()} | {(32, 32): "mxfp8"}
+BLOCKS: dict[RecipeName, Block] = {"tensorwise": (0, 0), "rowwise": (1, 0), "blockwise": (128, 128), "mxfp8": (1, 32)}
+RECIPE_NAMES: dict[Block, RecipeName] = {block: name for name, block in BLOCKS.items()} | {(32, 32): "mxfp8"}
 
 
 def _count(size: int, block: int) -> int:
@@ -27,7 +27,7 @@ class Grid:
     parts: int = 1
 
     @property
-    def name(self) -> str:
+    def name(self) -> RecipeName:
         return RECIPE_NAMES[self.block]
 
     @property

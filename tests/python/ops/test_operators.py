@@ -73,7 +73,8 @@ def on_meta(tensor):
 
 def test_fake_kernels_give_the_real_shapes_and_strides(device):
     for operator, args, result in recorded_calls(device):
-        assert layouts(operator(*tree_map_only(torch.Tensor, on_meta, args))) == layouts(result), operator
+        args = tree_map_only(torch.device, lambda _: torch.device("meta"), tree_map_only(torch.Tensor, on_meta, args))
+        assert layouts(operator(*args)) == layouts(result), operator
 
 
 def test_no_operator_answers_for_a_meta_operand_beside_a_real_one(device):
