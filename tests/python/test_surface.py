@@ -84,7 +84,8 @@ def test_mypy_catches_misspellings(tmp_path):
 @pytest.mark.parametrize("fields", [{"bits": 4, "element": torch.uint8}, {"granularity": "column"}])
 def test_a_format_without_code_is_refused_by_name(monkeypatch, fields):
     q = g8.quantize_weight(torch.ones(2, 8, 32), "mxfp8")
-    monkeypatch.setitem(table.RECIPE_FORMATS, "mxfp8", (replace(table.MXFP8, name="new", **fields),) * 2)
+    monkeypatch.setitem(table.FORMATS, "new", replace(table.MXFP8, name="new", **fields))
+    monkeypatch.setitem(table.RECIPE_FORMATS, "mxfp8", (table.FORMATS["new"],) * 2)
     for call in (q.dequantize, lambda: q.to("meta"), lambda: g8.quantize_weight(torch.ones(2, 8, 32), "mxfp8")):
         with pytest.raises(NotImplementedError, match="the format 'new'"):
             call()
