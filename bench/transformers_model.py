@@ -159,7 +159,7 @@ def lora(bf16: Any, ours: Any) -> Iterator[Row]:
         yield f"its peak memory, {shape[0]} x {shape[1]} tokens, GiB", "grouped_mm", plain[1], frozen[1]
 
 
-def loading(recipe: str) -> Iterator[Row]:
+def loading(recipe: g8.RecipeName) -> Iterator[Row]:
     """A two-layer BF16 checkpoint, read onto the GPU."""
     with tempfile.TemporaryDirectory() as folder:
         build(2).save_pretrained(folder)

@@ -20,7 +20,7 @@ OPTIONS: dict[str, Any] = {"device_map": DEVICE, "dtype": torch.bfloat16 if DEVI
 QUESTION, ANSWER = "What is the name of my lighthouse?", "Your lighthouse is called Old Marmalade."
 
 
-def quantize(name: str, recipe: str, folder: Path) -> None:
+def quantize(name: str, recipe: g8.RecipeName, folder: Path) -> None:
     model = g8.hf.from_pretrained(name, recipe, device_map=DEVICE)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)

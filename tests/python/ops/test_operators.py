@@ -122,3 +122,20 @@ def test_a_narrow_scale_is_copied_and_a_float32_one_is_not():
         q = g8.QuantizedTensor(data, scale, "rowwise")
         scale *= 2
         assert (q.dequantize() == seen).all()
+
+
+def test_a_recipes_options_reach_every_operator_that_takes_them():
+    """The CPU's results cannot show whether fast_accum was passed on."""
+    x, w_up, w_down, ids, weights = problem("cpu", 9, 3, 2, 64, 32)
+    recipe, seen = g8.Recipe("mxfp8", rounding="floor", fold=True, fast_accum=True), set()
+    with Recorder() as recorder:
+        for is_training in (False, True):
+            leaves = [each.detach().requires_grad_(is_training) for each in (x, w_up, w_down)]
+            y = g8.moe(*leaves, ids, weights, recipe=recipe) + g8.experts(*leaves, [2, 2, 9], recipe=recipe)
+        y.sum().backward()
+    for operator, args, _ in recorder.calls:
+        for index, parameter in enumerate(operator._schema.arguments):
+            if parameter.name in ("rounding", "fold", "fast_accum"):
+                assert args[index : index + 1] == (getattr(recipe, parameter.name),), (operator, parameter.name)
+                seen.add(operator)
+    assert {ops._moe.default, ops._dispatch.default, ops.grouped_gemm.default, ops.quantize.default} <= seen
