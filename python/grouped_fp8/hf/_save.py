@@ -107,6 +107,8 @@ def _scales_of(model: Any, conversions: list[Any], key: str, module: Any, scale:
 
 def as_checkpoint(model: Any, state: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
     """`state` may be any part of the model's, as it is when an offloaded model is saved."""
+    # Ernie-VL's files mix two modules' experts, which may differ in size or be frozen apart. They stay stacked.
+    conversions = [each for each in conversions if sum(".experts." in name for name in each.target_patterns) < 2]
     result: dict[str, Tensor] = {}
     for path, module in frozen_modules(model).items():
         for key in (f"{path}.{name}" for name in projections(module)):

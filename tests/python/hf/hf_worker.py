@@ -58,13 +58,16 @@ def assert_halved(model):
         assert weight.element_size() == 1 and 2 * weight.to_local().numel() == weight.numel()
 
 
+def whole_gradient(parameter):
+    return parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+
+
 def assert_same_gradients(model, alone):
     for each in (model, alone):
         logits(each).square().mean().backward()
     for key, expected in alone.named_parameters():
         if expected.requires_grad:
-            grad = getattr(model, "module", model).get_parameter(key).grad
-            grad = grad.full_tensor() if isinstance(grad, DTensor) else grad
+            grad = whole_gradient(getattr(model, "module", model).get_parameter(key))
             assert (grad - expected.grad).norm() < 0.01 * expected.grad.norm(), key
 
 
@@ -136,6 +139,11 @@ def parallel(folder, name, kind, how, recipe):
         assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
     else:
         assert_matches(result, expected)
+    if how == "from_pretrained":
+        for each in (model, alone):
+            logits(each).square().mean().backward()
+        result, expected = (whole_gradient(each.get_input_embeddings().weight) for each in (model, alone))
+        assert (result - expected).norm() < 0.1 * expected.norm()
     if how != "enable" and (kind, name) != ("tensor", "qwen3_moe"):
         assert_halved(model)
     if how == "from_pretrained":
