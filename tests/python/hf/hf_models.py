@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import grouped_fp8 as g8
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
+EXPORTED = Path(__file__).with_name("checkpoints")
 COMMON = {
     "vocab_size": 96,
     "hidden_size": 128,
@@ -125,6 +127,12 @@ def assert_matches(result, expected):
 def edit_config(folder, **fields):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def rewrite(folder, change):
+    state = {key: value.clone() for key, value in safetensors.load_file(folder / "model.safetensors").items()}
+    change(state)
+    safetensors.save_file(state, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_checkpoint(model, folder, recipe, settings, suffix="_scale_inv", keep=lambda key: False):

@@ -1,13 +1,12 @@
 """Loading checkpoints, by `from_pretrained` or by transformers and then `enable`."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from hf_models import (
     BLOCKWISE,
+    EXPORTED,
     MODELS,
     assert_matches,
     build,
@@ -18,7 +17,7 @@ from hf_models import (
     load_natively,
     logits,
     reference_logits,
-    routed,
+    rewrite,
     safetensors,
     transformers,
     with_rounded_inputs,
@@ -30,7 +29,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import grouped_fp8 as g8
 
-EXPORTED = Path(__file__).with_name("checkpoints")
 EXPORTERS = {
     "compressed-tensors-block": "blockwise",
     "compressed-tensors-channel": "rowwise",
@@ -44,12 +42,6 @@ SETTINGS = {
     "mxfp8": {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
     "rowwise": {"quant_method": "fbgemm_fp8"},
 }
-
-
-def rewrite(folder, change):
-    state = {key: value.clone() for key, value in safetensors.load_file(folder / "model.safetensors").items()}
-    change(state)
-    safetensors.save_file(state, folder / "model.safetensors", {"format": "pt"})
 
 
 def dequantized_twin(name, folder):
@@ -288,74 +280,3 @@ def test_fp8_grouped_linear(device):
     g8.hf.enable(model)
     product = torch.einsum("abgk,gnk->abgn", rounded(x, g8.Recipe("blockwise")), values(w).view(3, 128, 128))
     assert_matches(linear(x), product + linear.bias.view(3, 128))
-
-
-def test_enable_refuses_weights_that_lost_their_scales():
-    model = transformers.AutoModelForCausalLM.from_pretrained(EXPORTED / "modelopt-channel")
-    with pytest.raises(ValueError, match=r"scales were dropped.*hf\.from_pretrained"):
-        g8.hf.enable(model)
-
-
-def test_fp8_weights_cast_behind_our_back_are_right_or_refused():
-    inputs = routed()
-    for recipe in ("mxfp8", "rowwise"):
-        experts = experts_of(build())[0]
-        g8.hf.enable(experts, recipe, freeze=True)
-        expected = experts(*inputs)
-        cast = {key: value.bfloat16() for key, value in experts.named_parameters()}
-        if recipe == "mxfp8":
-            assert torch.equal(torch.func.functional_call(experts, cast, tuple(inputs)), expected)
-            continue
-        with pytest.raises(RuntimeError, match="rounded its scales"):
-            torch.func.functional_call(experts, cast, tuple(inputs))
-
-
-def test_a_checkpoint_cast_before_enable_is_refused(tmp_path, monkeypatch):
-    published(tmp_path, "blockwise")
-    model = load_natively(tmp_path / "fp8", monkeypatch).bfloat16()
-    with pytest.raises(ValueError, match="was cast from FP8"):
-        g8.hf.enable(model)
-
-
-COMPRESSED = json.loads((EXPORTED / "compressed-tensors-channel" / "config.json").read_text())["quantization_config"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        (None, "mxfp4-pack-quantized"),
-        ({"quant_method": "mxfp4"}, "the mxfp4 format"),
-        ({"quant_method": "awq", "bits": 4}, "the awq format"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
-        (BLOCKWISE | {"weight_block_size": [64, 64]}, "blocks of 64 x 64"),
-        (BLOCKWISE | {"expert_dtype": "fp4"}, "expert_dtype='fp4'"),
-        (COMPRESSED | {"config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}}}}, "int8 weights"),
-        (COMPRESSED | {"transform_config": {"config_groups": {}}}, "transform_config"),
-    ],
-)
-def test_other_formats_are_refused_by_name(settings, named, tmp_path):
-    shutil.copy(EXPORTED / "compressed-tensors-mxfp4" / "config.json", tmp_path)
-    if settings is not None:
-        edit_config(tmp_path, quantization_config=settings)
-    with pytest.raises(ValueError, match=f"{named}.* is not supported"):
-        g8.hf.from_pretrained(tmp_path)
-
-
-UP = "model.layers.0.mlp.experts.2.up_proj.weight"
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda state: state.pop(UP + "_scale"), "has no scale for it"),
-        (lambda state: [state.pop(UP + end) for end in ("", "_scale")], r"must have shape \[3, 256, 256\]"),
-        (lambda state: state.update({UP + "_scale": torch.ones(7, 3)}), r"a scale of shape \[7, 3\]"),
-        (lambda state: state.update({UP: state[UP].view(torch.int8)}), "I8 among FP8 weights"),
-        (lambda state: state.update({UP + "_scale_2": torch.ones(1)}), "weight_scale_2"),
-    ],
-)
-def test_damaged_checkpoints_are_named(change, message, tmp_path):
-    shutil.copytree(EXPORTED / "modelopt-channel", tmp_path, dirs_exist_ok=True)
-    rewrite(tmp_path, change)
-    with pytest.raises(ValueError, match=message):
-        g8.hf.from_pretrained(tmp_path)
