@@ -63,6 +63,14 @@ def test_vmap_is_a_loop(device, call):
     assert relative_error(each_sample[1], gradients(call, xs[1], w)[1]) < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_jacrev_is_autograd(call):
+    def corner(x):
+        return call(x, W_UP)[0, :3]
+
+    assert relative_error(func.jacrev(corner)(X), torch.autograd.functional.jacobian(corner, X)) < 1e-6
+
+
 def test_forward_mode_is_refused(call):
     for inputs in ({"x": X}, {"w": W_UP}):
         ((name, primal),) = inputs.items()
