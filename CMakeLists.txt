@@ -13,7 +13,8 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall>")
+# A switch that leaves out a format, a mainloop or an architecture fails the build.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Werror=switch>")
 
 string(REGEX REPLACE "[, ]+" ";" G8_ARCHITECTURES "${G8_ARCHITECTURES}")
 if(NOT G8_ARCHITECTURES MATCHES "^(89|90|100|120)(;(89|90|100|120))*$")
@@ -33,9 +34,18 @@ function(g8_layer target layer)
 endfunction()
 
 # Shared, so that the Python module and the operators see the same overrides and tuning table.
-add_library(grouped_fp8_core SHARED csrc/core/architectures.cpp csrc/core/checks.cpp
-                                    csrc/core/cost_model.cpp csrc/core/options.cpp csrc/core/planner.cpp
-                                    csrc/core/tuning.cpp)
+add_library(
+  grouped_fp8_core SHARED
+  csrc/core/architectures.cpp
+  csrc/core/checks.cpp
+  csrc/core/errors.cpp
+  csrc/core/options.cpp
+  csrc/core/planner.cpp
+  csrc/core/sm100/backend.cpp
+  csrc/core/sm90/backend.cpp
+  csrc/core/sm90/cost_model.cpp
+  csrc/core/sm90/variants.cpp
+  csrc/core/tuning.cpp)
 g8_layer(grouped_fp8_core core)
 target_compile_options(grouped_fp8_core PRIVATE -fno-semantic-interposition -fno-math-errno)  # so the planner inlines
 

@@ -1,6 +1,6 @@
 """Fits the cost model to the sweep's fitted models, and scores it on the held-out ones: python -m bench.fit
 
-It rewrites csrc/core/costs.def, and needs no GPU. With --score it only scores the planner as it is built.
+It rewrites csrc/core/sm90/costs.def, and needs no GPU. With --score it only scores the planner as it is built.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from .problems import HERE
 from .report import table
 from .sweep import FITTED, RECIPES, sweep_path
 
-COSTS = HERE.parent / "csrc" / "core" / "costs.def"
+COSTS = HERE.parent / "csrc" / "core" / "sm90" / "costs.def"
 _CYCLES_PER_MICROSECOND = 1980
 _SHARPNESS = 100  # estimates within about 1% of each other share the choice, which smooths the loss
 _LARGE_LOSS_WEIGHT = 20
@@ -85,10 +85,11 @@ class Objective:
         return float(lost.mean() + _TIME_WEIGHT * error)
 
 
-def fit(records: list[Record], steps: int) -> None:
-    """A random descent from the present constants."""
+def fit(records: list[Record], steps: int, prefixes: tuple[str, ...]) -> None:
+    """A random descent from the present values of the constants whose names start with one of `prefixes`."""
     text = COSTS.read_text()
     start = {name: float(value) for name, value in re.findall(r"G8_COST\((\w+), ([^)]+)\)", text)}
+    start = {name: value for name, value in start.items() if name.startswith(prefixes)}
     objective, random = Objective(records, list(start)), np.random.default_rng(0)
     best = np.array(list(start.values()))
     least = objective(best)
@@ -123,11 +124,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.fit", description=__doc__)
     parser.add_argument("--score", action="store_true", help="print the mean and worst losses")
     parser.add_argument("--steps", type=int, default=30_000)
+    parser.add_argument("--only", nargs="+", default=[""], metavar="PREFIX", help="fit only the constants named so")
     arguments = parser.parse_args()
     if arguments.score:
         print(scores())
     else:
-        fit([each for each in read_sweep(sweep_path("H100")) if not each.is_held_out], arguments.steps)
+        fitted = [each for each in read_sweep(sweep_path("H100")) if not each.is_held_out]
+        fit(fitted, arguments.steps, tuple(arguments.only))
 
 
 if __name__ == "__main__":

@@ -73,24 +73,32 @@ def problems(unseen: bool) -> Iterator[tuple[Shape, str]]:
             yield shape, list(ROUTINGS)[(number // 2 + number + index) % 2 if shape.G > 1 else 0]
 
 
+def _saved_rows(path: Path, recipes: set[str]) -> list[list[str]]:
+    with path.open(newline="") as file:
+        return [list(row.values()) for row in csv.DictReader(file) if row["recipe"] in recipes]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only each n-th problem")
     parser.add_argument("--unseen", action="store_true", help="time the smaller set that checks a settled model")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, help="time only these, and keep the saved others")
     parser.add_argument("--output", type=Path, help="default: bench/results/<GPU>-sweep.csv")
     arguments = parser.parse_args()
     require_kernels()
 
     output = arguments.output or sweep_path(torch.cuda.get_device_name().split()[1], arguments.unseen)
+    kept = _saved_rows(output, set(RECIPES) - set(arguments.recipes)) if arguments.recipes else []
     with output.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["name", "g", "m", "n", "k", "routing", "layout", "recipe", "microseconds"])
+        writer.writerows(kept)
         for shape, routing in list(problems(arguments.unseen))[:: arguments.every]:
             print(routing, shape, file=sys.stderr)
             for layout in ("stacked", "wgrad")[: 2 if shape.M >= _LEAST_TRAINING_ROWS * shape.G else 1]:
                 trial = Trial(shape, layout, ROUTINGS[routing])
                 for name, recipe in RECIPES.items():
-                    if layout == "wgrad" and recipe.fast_accum:
+                    if (layout == "wgrad" and recipe.fast_accum) or name not in (arguments.recipes or RECIPES):
                         continue
                     times = trial.times(recipe, _ROUNDS).items()
                     cell = " ".join(f"{config}/{tokens}={us:.4g}" for (config, tokens), us in times)

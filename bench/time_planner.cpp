@@ -35,7 +35,7 @@ int main() {
   const Problem dense{3000, 4096, 4096, 1, Grouping::kUniform, Scaling::kRowPrecise};
   std::printf("stacked %.0f ns, dense %.0f ns, weight gradient %.0f ns\n", nanoseconds(stacked, gpu),
               nanoseconds(dense, gpu),
-              nanoseconds(gradient_problem(32768, 2048, 7168, 8, Scaling::kRowPrecise), gpu));
+              nanoseconds(wgrad_problem(32768, 2048, 7168, 8, Scaling::kRowPrecise), gpu));
   std::vector<TunedEntry> entries(1000, {gpu.name, stacked, {sm90_64x64, 64}});
   for (size_t i = 0; i < entries.size(); ++i) entries[i].problem.n += i;
   set_tuning(entries);

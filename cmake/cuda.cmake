@@ -14,12 +14,13 @@ find_package(CUDAToolkit REQUIRED)
 g8_find_cutlass()
 g8_find_torch()
 
-function(g8_read_names file macro result)
+# The uses of a macro in kernels.def, each as the text of its arguments.
+function(g8_read_list macro result)
+  set(file "${PROJECT_SOURCE_DIR}/csrc/core/kernels.def")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
-  file(READ "${file}" text)
-  string(REGEX MATCHALL "\n${macro}\\([A-Za-z0-9_]+" names "${text}")
-  list(TRANSFORM names REPLACE "\n${macro}\\(" "")
-  set(${result} ${names} PARENT_SCOPE)
+  file(STRINGS "${file}" lines REGEX "^${macro}\\(")
+  list(TRANSFORM lines REPLACE "^${macro}\\((.*)\\)$" "\\1")
+  set(${result} ${lines} PARENT_SCOPE)
 endfunction()
 
 add_library(g8_kernel_options INTERFACE)
@@ -33,22 +34,22 @@ target_compile_options(
 # The kernels that any of the architectures can run.
 add_library(
   g8_kernels STATIC
-  csrc/kernels/backward/spans.cu
+  csrc/kernels/backward/extents.cu
   csrc/kernels/backward/sums.cu
+  csrc/kernels/layout/align.cu
   csrc/kernels/layout/blocked.cu
   csrc/kernels/layout/clear.cu
   csrc/kernels/layout/columns.cu
   csrc/kernels/layout/padding.cu
-  csrc/kernels/moe/picked_rows.cu
+  csrc/kernels/moe/dispatch.cu
+  csrc/kernels/moe/gather.cu
   csrc/kernels/moe/route.cu
   csrc/kernels/quantize/blocks.cu
   csrc/kernels/quantize/fold.cu
   csrc/kernels/quantize/rows.cu
   csrc/kernels/quantize/slabs.cu
   csrc/kernels/quantize/transposed.cu
-  csrc/kernels/quantize/weight_rows.cu
-  csrc/kernels/sm100/setup.cu
-  csrc/kernels/sm90/expand_mx.cu)
+  csrc/kernels/quantize/weight_rows.cu)
 g8_layer(g8_kernels kernels)
 target_link_libraries(g8_kernels PUBLIC grouped_fp8_core CUDA::cudart_static PRIVATE g8_kernel_options)
 
@@ -66,30 +67,41 @@ function(g8_add_gemms architecture)
 endfunction()
 
 if(90 IN_LIST G8_ARCHITECTURES)
-  g8_read_names("${PROJECT_SOURCE_DIR}/csrc/core/tiles.def" G8_SM90_TILE tiles)
-  g8_read_names("${PROJECT_SOURCE_DIR}/csrc/core/scalings.def" G8_SCALING scalings)
-  foreach(tile IN LISTS tiles)
-    foreach(scaling IN LISTS scalings)
-      configure_file(csrc/kernels/sm90/instance.cu.in "instances/${tile}_${scaling}.cu" @ONLY)
-      list(APPEND sm90_instances "${CMAKE_BINARY_DIR}/instances/${tile}_${scaling}.cu")
-    endforeach()
+  g8_read_list(G8_SM90_KERNEL kernels)
+  list(TRANSFORM kernels REPLACE ",.*" "" OUTPUT_VARIABLE units)
+  list(REMOVE_DUPLICATES units)
+  foreach(unit IN LISTS units)
+    set(instances ${kernels})
+    list(FILTER instances INCLUDE REGEX "^${unit},")
+    list(TRANSFORM instances REPLACE "(.+)" "G8_INSTANTIATE(\\1)")
+    list(JOIN instances "\n" instances)
+    configure_file(csrc/kernels/gemm/sm90/instance.cu.in "instances/sm90_${unit}.cu" @ONLY)
+    list(APPEND sm90_units "${CMAKE_BINARY_DIR}/instances/sm90_${unit}.cu")
   endforeach()
-  g8_add_gemms(90 ${sm90_instances} csrc/kernels/sm90/bf16_products.cu csrc/kernels/sm90/tensor_map.cpp)
+  g8_add_gemms(90 ${sm90_units} csrc/kernels/gemm/sm90/expand_mx.cu csrc/kernels/gemm/sm90/tensor_map.cpp
+               csrc/kernels/gemm/sm90/wgrad_bf16.cu)
   target_compile_definitions(g8_sm90 PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 endif()
 
+# Blackwell's set-up kernels run anywhere, so ctest also runs them on Hopper.
+add_library(g8_cutlass_setup STATIC EXCLUDE_FROM_ALL csrc/kernels/gemm/sm100/setup.cu)
+g8_layer(g8_cutlass_setup kernels)
+target_link_libraries(g8_cutlass_setup PRIVATE g8_kernel_options)
+
 if(100 IN_LIST G8_ARCHITECTURES)
-  g8_read_names("${PROJECT_SOURCE_DIR}/csrc/core/tiles.def" G8_SM100_TILE tiles)
+  g8_read_list(G8_SM100_TILE tiles)
+  list(TRANSFORM tiles REPLACE ",.*" "")
   foreach(tile IN LISTS tiles)
-    configure_file(csrc/kernels/sm100/instance.cu.in "instances/${tile}.cu" @ONLY)
+    configure_file(csrc/kernels/gemm/sm100/instance.cu.in "instances/${tile}.cu" @ONLY)
     list(APPEND sm100_instances "${CMAKE_BINARY_DIR}/instances/${tile}.cu")
   endforeach()
   g8_add_gemms(100 ${sm100_instances})
+  target_link_libraries(g8_runtime PUBLIC g8_cutlass_setup)
 endif()
 
 add_library(
   grouped_fp8_cuda MODULE
-  csrc/bindings/backward_ops.cpp csrc/bindings/gemm_ops.cpp csrc/bindings/layout_ops.cpp
+  csrc/bindings/backward_ops.cpp csrc/bindings/gemm_ops.cpp csrc/bindings/layer_ops.cpp csrc/bindings/layout_ops.cpp
   csrc/bindings/moe_ops.cpp csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
 g8_layer(grouped_fp8_cuda bindings)
 target_link_libraries(grouped_fp8_cuda PRIVATE g8_runtime g8_torch)

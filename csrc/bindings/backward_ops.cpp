@@ -1,14 +1,18 @@
 // The CUDA kernels of the private operators behind the backward pass. The package has checked their
-// arguments, and its _backward_ops.py says what they return.
+// arguments, and its _ops/backward.py says what they return.
 #include "bindings/tensors.h"
-#include "kernels/backward.h"
-#include "kernels/layout.h"
+#include "kernels/backward/backward.h"
+#include "kernels/layout/layout.h"
 #include "runtime/gemm.h"
 
 namespace g8::bindings {
 namespace {
 
-const GroupSpan* spans_of(const Tensor& spans) { return static_cast<const GroupSpan*>(spans.data_ptr()); }
+constexpr const char* kBackward = "the backward pass";
+
+const GroupExtent* extents_of(const Tensor& extents) {
+  return static_cast<const GroupExtent*>(extents.data_ptr());
+}
 
 int rows_of(const Tensor& x) { return x.numel() / x.sizes().back(); }
 
@@ -16,74 +20,70 @@ FloatRows view_rows(const Tensor& x) {
   return {{x.data_ptr(), *joint_stride(x, 1)}, dtype_of(x.scalar_type()), static_cast<int>(x.sizes().back())};
 }
 
-Tensor group_spans(const Tensor& x, const OptionalTensor& offs, const OptionalTensor& sizes,
-                   int64_t alignment) {
-  if (!has_kernels(x)) return std::get<0>(call_portable<Tensor>("_group_spans", x, offs, sizes, alignment));
+Tensor group_extents(const Tensor& x, const OptionalTensor& offs, const OptionalTensor& sizes,
+                     int64_t alignment) {
+  if (!has_kernels(x)) return std::get<0>(call_portable<Tensor>("_group_extents", x, offs, sizes, alignment));
   const CudaCall cuda(x);
   const bool has_slabs = x.dim() == 3;
   const int groups = offs ? offs->size(0) : sizes ? sizes->size(0) : has_slabs ? x.size(0) : 1;
-  check_problem("the backward pass", x.numel() / x.sizes().back() + groups * alignment, 1, x.sizes().back(),
-                groups);
+  check_problem(kBackward, x.numel() / x.sizes().back() + groups * alignment, 1, x.sizes().back(), groups);
   const Grouping by_sizes = has_slabs ? Grouping::kMasked : Grouping::kSizes;
   const Grouping grouping = offs ? Grouping::kOffsets : sizes ? by_sizes : Grouping::kUniform;
-  const Tensor spans = empty_dense(x, {groups, sizeof(GroupSpan) / sizeof(int)}, ScalarType::Int);
-  find_spans(view_groups(grouping, groups, rows_of(x), offs, sizes), alignment,
-             static_cast<GroupSpan*>(spans.data_ptr()), cuda.stream());
-  return spans;
+  const Tensor extents = empty_dense(x, {groups, sizeof(GroupExtent) / sizeof(int)}, ScalarType::Int);
+  find_extents(view_groups(grouping, groups, rows_of(x), offs, sizes), alignment,
+               static_cast<GroupExtent*>(extents.data_ptr()), cuda.stream());
+  return extents;
 }
 
-ScaleReach reach_of(Recipe recipe, bool fold, bool is_weight) {
-  switch (recipe) {
-    case Recipe::kTensorwise: return ScaleReach::kTensor;
-    case Recipe::kRowwise: return ScaleReach::kLine;
-    case Recipe::kBlockwise: return is_weight ? ScaleReach::kSquare : ScaleReach::kBlock;
-    default: return fold ? ScaleReach::kFolded : ScaleReach::kMx;
-  }
-}
+// At least as many runs of 128 rows as the groups have.
+int most_squares(const Tensor& x, int groups) { return rows_of(x) / kBlockwiseBlock + groups; }
 
-// `held_scale` is [G, rows, blocks], [G, rows] or [G], as the recipe that it was made by has it.
-void describe_held(TransposeArgs& args, const Tensor& held_scale) {
-  const auto strides = held_scale.strides();
+// `scale` is [G, rows, blocks], [G, rows] or [G], as its weight format has it.
+Prequantized view_prequantized(const Tensor& scale, const Format& format) {
+  const auto strides = scale.strides();
   const auto stride = [&](size_t dim) { return dim < strides.size() ? strides[dim] : 0; };
-  args.held_scale = {held_scale.data_ptr(), stride(0), stride(1), stride(2)};
-  args.held_scale_dtype = dtype_of(held_scale.scalar_type());
-  const bool is_mx = args.held_scale_dtype == Dtype::kE8m0;
-  args.held_rows = strides.size() == 3 && !is_mx ? kBlockwiseBlock : 1;
-  args.held_columns = is_mx ? kMxBlock : kBlockwiseBlock;
+  const auto extent = [](int block) { return block ? block : INT32_MAX; };
+  return {{scale.data_ptr(), stride(0), stride(1), stride(2)},
+          format.scale,
+          extent(format.block_rows),
+          extent(format.block_columns)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
-    const Tensor& input, const Tensor& spans, const std::string& recipe, const OptionalString& rounding,
-    bool fold, int64_t alignment, int64_t padded_rows, bool is_weight, bool with_rows,
-    const OptionalTensor& held_scale, const OptionalTensor& column_maxima) {
+    const Tensor& input, const Tensor& extents, const Name& recipe, const MaybeName& rounding, bool fold,
+    int64_t alignment, int64_t padded_rows, bool is_weight, bool with_rows, const OptionalTensor& x_scale,
+    const MaybeName& x_recipe, const OptionalTensor& column_amax) {
   if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor, Tensor, Tensor>("_quantize_transposed", input, spans, recipe,
+    return call_portable<Tensor, Tensor, Tensor, Tensor>("_quantize_transposed", input, extents, recipe,
                                                          rounding, fold, alignment, padded_rows, is_weight,
-                                                         with_rows, held_scale, column_maxima);
+                                                         with_rows, x_scale, x_recipe, column_amax);
   }
   const CudaCall cuda(input);
-  const Tensor x = held_scale ? with_aligned_rows(input, false) : with_plain_rows(input);
-  const int rows = rows_of(x), columns = x.sizes().back(), groups = spans.size(0);
+  const Tensor x = x_scale ? with_aligned_rows(input, false) : with_plain_rows(input);
+  const int rows = rows_of(x), columns = x.sizes().back(), groups = extents.size(0);
   TransposeArgs args{};
   args.x = {x.data_ptr(), *joint_stride(x, 1)};
   args.dtype = dtype_of(x.scalar_type());
-  if (held_scale) describe_held(args, *held_scale);
+  if (x_scale)
+    args.prequantized = view_prequantized(*x_scale, recipe_named(kBackward, x_recipe.value_or("")).weights);
   args.columns = columns;
-  args.spans = spans_of(spans);
+  args.extents = extents_of(extents);
   args.groups = groups;
-  args.squares = rows / kBlockwiseBlock + groups;
+  args.squares = most_squares(x, groups);
   args.alignment = alignment;
-  args.reach = reach_of(recipe_named("the backward pass", recipe), fold, is_weight);
+  const Format& format = recipe_named(kBackward, recipe).format(is_weight);
+  args.form = transposed_form(format.id, fold);
   args.floor = rounding == "floor";
 
-  const bool is_mx = args.reach == ScaleReach::kMx;
-  const bool in_blocks = is_mx || args.reach == ScaleReach::kBlock || args.reach == ScaleReach::kSquare;
-  const Recipe stored = is_mx ? Recipe::kMxfp8 : in_blocks ? Recipe::kBlockwise : Recipe::kRowwise;
+  // A scale that covers several lines is stored once for each.
+  const bool in_blocks = format.has_blocks() && !fold;
+  const Format& stored =
+      in_blocks ? recipe_named(kBackward, recipe).activations : format_of(FormatId::kFp8Row);
   const Sizes shape = with_rows ? leading_sizes(x, 0) : Sizes{0, columns};
-  const Tensor data = empty_fp8(x, shape), scale = empty_row_scales(data, stored);
+  const Tensor data = empty_fp8(x, shape), scale = empty_scales(data, stored);
   const Tensor transposed = empty_fp8(x, {columns, padded_rows});
   const Tensor transposed_scale =
-      in_blocks ? empty_row_scales(transposed, stored) : empty_dense(x, {groups, columns}, ScalarType::Float);
+      in_blocks ? empty_scales(transposed, stored) : empty_dense(x, {groups, columns}, ScalarType::Float);
   if (with_rows) {
     args.data = {data.data_ptr(), round_up(columns, kVectorBytes)};
     args.scale = view_row_scales(scale, in_blocks);
@@ -93,8 +93,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
                                     : OutputFactors{transposed_scale.data_ptr(), columns, 1};
 
   OptionalTensor maxima;
-  if (column_maxima) {
-    args.column_amax = static_cast<uint32_t*>(column_maxima->data_ptr());
+  if (column_amax) {
+    args.column_amax = static_cast<uint32_t*>(column_amax->data_ptr());
     args.knows_maxima = true;
   } else if (!in_blocks) {
     const int64_t column_entries = int64_t{groups} * columns;
@@ -107,63 +107,78 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
   return {data, scale, transposed, transposed_scale};
 }
 
-std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, const std::string& recipe,
-                                                      const OptionalString& rounding, bool fold) {
+std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, const Name& recipe,
+                                                      const MaybeName& rounding, bool fold) {
   if (!has_kernels(weight)) {
     return call_portable<Tensor, Tensor, Tensor>("_quantize_trainable", weight, recipe, rounding, fold);
   }
   const CudaCall cuda(weight);
-  const Quantization job = check_quantize({describe(weight), true, recipe, std::nullopt, rounding, fold});
+  const Quantization job = check_quantize({describe(weight), true, recipe, {}, rounding, fold});
   const Tensor w = with_plain_rows(weight);
-  const Tensor data = empty_fp8(w, leading_sizes(w, 0)), scale = empty_row_scales(data, Recipe::kRowwise);
+  const Tensor data = empty_fp8(w, leading_sizes(w, 0)),
+               scale = empty_scales(data, format_of(FormatId::kFp8Row));
   const Tensor maxima = empty_dense(w, {job.groups, job.columns}, ScalarType::Float);
   quantize_weight_rows(quantizer_args(w, job, data, scale), job.groups, fold,
                        static_cast<uint32_t*>(maxima.data_ptr()), cuda.gpu().sm_count, cuda.stream());
   return {data, scale, maxima};
 }
 
-Tensor pad_columns_op(const Tensor& input, const Tensor& spans, int64_t alignment, int64_t columns) {
+Tensor pad_columns_op(const Tensor& input, const Tensor& extents, int64_t alignment, int64_t columns) {
   if (!has_kernels(input))
-    return std::get<0>(call_portable<Tensor>("_pad_columns", input, spans, alignment, columns));
+    return std::get<0>(call_portable<Tensor>("_pad_columns", input, extents, alignment, columns));
   const CudaCall cuda(input);
   const Tensor source = with_plain_rows(input);
   const Tensor padded = empty_dense(source, {source.size(0), columns}, source.scalar_type());
   pad_columns({source.data_ptr(), source.stride(0)}, {padded.data_ptr(), columns}, source.size(0),
-              spans_of(spans), spans.size(0), alignment, cuda.stream());
+              extents_of(extents), extents.size(0), alignment, cuda.stream());
   return padded;
 }
 
-Tensor group_sums(const Tensor& input, const Tensor& spans) {
-  if (!has_kernels(input)) return std::get<0>(call_portable<Tensor>("_group_sums", input, spans));
+Tensor group_sums(const Tensor& input, const Tensor& extents) {
+  if (!has_kernels(input)) return std::get<0>(call_portable<Tensor>("_group_sums", input, extents));
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input);
-  const Tensor sums = empty_dense(x, {spans.size(0), x.sizes().back()}, ScalarType::Float);
-  sum_groups(view_rows(x), spans_of(spans), spans.size(0), static_cast<float*>(sums.data_ptr()),
-             cuda.stream());
+  const Tensor sums = empty_dense(x, {extents.size(0), x.sizes().back()}, ScalarType::Float);
+  const int squares = most_squares(x, extents.size(0));
+  const Tensor run_sums = empty_dense(x, {squares, x.sizes().back()}, ScalarType::Float);
+  sum_groups(view_rows(x), extents_of(extents), extents.size(0), squares,
+             static_cast<float*>(run_sums.data_ptr()), static_cast<float*>(sums.data_ptr()), cuda.stream());
   return sums;
 }
 
-Tensor group_products_bf16(const Tensor& left, const Tensor& right, const Tensor& spans,
-                           ScalarType out_dtype) {
+// A bfloat16 tensor whose rows can be read as whole vectors: itself, or a padded copy.
+Tensor with_whole_vectors(const Tensor& input, const CudaCall& cuda) {
+  const Tensor x = with_plain_rows(input);
+  const FloatRows rows = view_rows(x);
+  if (is_aligned(rows.rows.data, (rows.rows.row_stride | rows.columns) * 2)) return x;
+  const int64_t row_stride = round_up(rows.columns, kVectorBytes / 2);
+  const Tensor padded = empty_dense(x, leading_sizes(x, 1, {row_stride}), x.scalar_type());
+  align_rows(rows.rows, {padded.data_ptr(), row_stride}, rows_of(x), rows.columns, cuda.stream());
+  return padded;
+}
+
+Tensor wgrad_gemm_bf16(const Tensor& left, const Tensor& right, const Tensor& extents, ScalarType out_dtype) {
   if (support(left).gemm != Architecture::kSm90)
-    return std::get<0>(call_portable<Tensor>("_group_products_bf16", left, right, spans, out_dtype));
+    return std::get<0>(call_portable<Tensor>("_wgrad_gemm_bf16", left, right, extents, out_dtype));
   const CudaCall cuda(left);
-  const Tensor a = with_plain_rows(left), b = with_plain_rows(right);
-  const Tensor out = empty_dense(a, {spans.size(0), a.sizes().back(), b.sizes().back()}, out_dtype);
-  run_bf16_products(view_rows(a), view_rows(b), spans_of(spans), spans.size(0), out.data_ptr(),
-                    dtype_of(out_dtype), cuda.stream());
+  const Tensor a = with_whole_vectors(left, cuda), b = with_whole_vectors(right, cuda);
+  FloatRows a_rows = view_rows(a), b_rows = view_rows(b);
+  a_rows.columns = left.sizes().back(), b_rows.columns = right.sizes().back();
+  const Tensor out = empty_dense(a, {extents.size(0), a_rows.columns, b_rows.columns}, out_dtype);
+  run_wgrad_gemm_bf16(a_rows, b_rows, extents_of(extents), extents.size(0), out.data_ptr(),
+                      dtype_of(out_dtype), cuda.stream());
   return out;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
-  library.impl("_group_spans", TORCH_BOX(&group_spans));
+  library.impl("_group_extents", TORCH_BOX(&group_extents));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
   library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
   library.impl("_pad_columns", TORCH_BOX(&pad_columns_op));
   library.impl("_group_sums", TORCH_BOX(&group_sums));
-  library.impl("_group_products_bf16", TORCH_BOX(&group_products_bf16));
+  library.impl("_wgrad_gemm_bf16", TORCH_BOX(&wgrad_gemm_bf16));
 }
 
 }  // namespace g8::bindings

@@ -97,6 +97,7 @@ PYBIND11_MODULE(_core, module) {
   });
   module.attr("MAX_GROUPS") = g8::kMaxGroups;
   module.attr("MAX_AMAX_COLUMNS") = g8::kMaxAmaxColumns;
+  module.def("note_portable_error", g8::note_portable_error);
   g8::bind_formats(module);
   g8::bind_checks(module);
   g8::bind_planning(module);

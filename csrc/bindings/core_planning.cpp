@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "core/checks.h"
-#include "core/cost_model.h"
+#include "core/sm90/cost_model.h"
 #include "core/tuning.h"
 
 namespace py = pybind11;
@@ -11,6 +11,7 @@ namespace py = pybind11;
 namespace g8 {
 namespace {
 
+using sm90::Costs;
 using NamedChoice = std::pair<std::string, int>;
 
 py::dict plan(const Problem& problem, const Gpu& gpu) {
@@ -18,7 +19,7 @@ py::dict plan(const Problem& problem, const Gpu& gpu) {
   const TileConfig& tile = kTiles[plan.tile];
   using namespace py::literals;
   return py::dict("name"_a = tile.name, "source"_a = plan.tuned ? "tuned" : "heuristic",
-                  "features"_a = tile.features, "tokens"_a = plan.schedule.token_limit,
+                  "features"_a = tile.features, "tokens"_a = plan.schedule.tile_tokens,
                   "cluster"_a = tile.cluster, "stages"_a = plan.shared.stages, "blocks"_a = plan.blocks);
 }
 
@@ -35,7 +36,7 @@ void bind_choices(py::module_& module) {
         const Scaling scaling = scaling_for(function, recipe_named(function, recipe), fast_accum);
         return problem_named(function, layout, m, n, k, groups, scaling);
       }))
-      .def_readwrite("sums_to_float", &Problem::sums_to_float)
+      .def_readwrite("has_float_output", &Problem::has_float_output)
       .def("bucket_rows", bucket_rows)
       .def("accepts", [](const Problem& problem, std::string_view config, int tokens) {
         return is_valid({tile_named(config), tokens}, problem);
@@ -94,19 +95,20 @@ void bind_cost_model(py::module_& module) {
   py::class_<Costs> costs(module, "Costs");
   costs.def(py::init<>());
 #define G8_COST(name, value) costs.def_readwrite(#name, &Costs::name);
-#include "core/costs.def"
+#include "core/sm90/costs.def"
 #undef G8_COST
   module.def(
       "candidate_cycles",
       [](const std::vector<Problem>& problems, const Gpu& gpu, const Costs& costs) {
         std::vector<double> cycles;
         for (const Problem& problem : problems) {
-          const CostModel model(problem, gpu, gpu.sm_count, costs);
-          for (const Choice& choice : candidates(problem, gpu)) cycles.push_back(model.cycles(choice));
+          const sm90::CostModel model(problem, gpu, gpu.sm_count, costs);
+          for (const Choice& choice : candidates(problem, gpu))
+            cycles.push_back(model.cycles(*sm90::find_kernel(choice.tile, problem), choice.tokens));
         }
         return cycles;
       },
-      py::arg("problems"), py::arg("gpu"), py::arg("costs") = kFittedCosts);
+      py::arg("problems"), py::arg("gpu"), py::arg("costs") = sm90::kFittedCosts);
 }
 
 }  // namespace

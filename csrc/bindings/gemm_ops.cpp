@@ -1,7 +1,5 @@
-// The CUDA kernels of the GEMM operators. The package's _ops.py declares their schemas.
-#include "bindings/operators.h"
-#include "core/errors.h"
-#include "runtime/gemm.h"
+// The CUDA kernels of the GEMM operators. The package's _ops folder declares their schemas.
+#include "bindings/operands.h"
 
 namespace g8::bindings {
 namespace {
@@ -10,20 +8,12 @@ struct Operands {
   const Tensor &a, &b, &a_scale, &b_scale;
   const OptionalTensor &offs, &sizes, &bias;
 
-  Problem check(const std::string& recipe, bool fast_accum, ScalarType out_type,
-                const OptionalInfo& out) const {
+  Problem check(const Name& recipe, bool fast_accum, ScalarType out_type, const OptionalInfo& out) const {
     return check_gemm({describe(a), describe(b), describe(a_scale), describe(b_scale), describe(offs),
                        describe(sizes), describe(bias), out, recipe, fast_accum, dtype_of(out_type),
                        dtype_name(out_type)});
   }
 };
-
-void run_gemm(const GemmArgs& args, const Tensor& like, const CudaCall& call) {
-  const GroupedGemm gemm(args.problem, call.gpu(), current_overrides());
-  OptionalTensor scratch;
-  if (const int64_t bytes = gemm.scratch_bytes(args)) scratch = empty_dense(like, {bytes}, ScalarType::Byte);
-  gemm.run(args, scratch ? scratch->data_ptr() : nullptr, call.stream());
-}
 
 // A weight's scales or bias: [G, rows, blocks], less whichever of those it does not have.
 InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
@@ -35,74 +25,59 @@ InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
 void multiply(const Operands& operands, const Problem& problem, const Tensor& out, bool zero_unused_rows) {
   if (problem.m == 0) return;
   const CudaCall call(operands.a);
-  const bool has_groups = operands.b.dim() == 3;
   const int scale_columns = operands.a_scale.dim() == operands.a.dim();
-  const Tensor a = with_aligned_rows(operands.a, false), b = with_aligned_rows(operands.b, true);
+  const Tensor a = with_aligned_rows(operands.a, false);
   const Tensor a_scale = with_joint_rows(operands.a_scale, scale_columns);
 
   GemmArgs args{};
   args.problem = problem;
   args.groups = view_groups(problem.grouping, problem.groups, problem.m, operands.offs, operands.sizes);
   args.x = {a.data_ptr(), *joint_stride(a, 1)};
-  args.w = {b.data_ptr(), b.stride(has_groups), has_groups ? b.stride(0) : 0};
   args.x_scale = {a_scale.data_ptr(), 0, *joint_stride(a_scale, scale_columns),
                   scale_columns ? a_scale.strides().back() : 0};
-  args.w_scale = view_weight_factors(operands.b_scale, has_groups);
-  args.w_scale_is_blocked = problem.scaling == Scaling::kMx && operands.b_scale.dim() < b.dim();
-  if (args.w_scale_is_blocked &&
-      (call.gpu().architecture != Architecture::kSm100 || args.w_scale.row_stride != 1 ||
-       !is_aligned(args.w_scale.data, args.w_scale.group_stride))) {
-    refuse(
-        "grouped_gemm",
-        "a blocked b_scale needs the sm100 backend, and to_blocked's own strides; pass it as [G, N, K / 32]");
-  }
-  if (operands.bias) {
-    args.bias = view_weight_factors(*operands.bias, has_groups);
-    args.bias_dtype = dtype_of(operands.bias->scalar_type());
-  }
+  const Tensor b = set_weights(args, operands.b, operands.b_scale, operands.bias, call.gpu());
   args.out = {out.data_ptr(), *joint_stride(out, 1)};
   args.out_dtype = dtype_of(out.scalar_type());
   args.zero_unused_rows = zero_unused_rows;
-  run_gemm(args, a, call);
+  run_gemm(GroupedGemm(args.problem, call.gpu(), current_overrides()), args, a, call);
 }
 
 void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
-                      const Tensor& b_scale, const OptionalTensor& offs, const std::string& recipe,
+                      const Tensor& b_scale, const OptionalTensor& offs, const Name& recipe,
                       const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum) {
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
   const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
   if (!support(a).multiplies(problem.scaling)) {
     call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum);
-  } else if (has_plain_rows(out) && (problem.m <= 1 || *joint_stride(out, 1) >= problem.n)) {
+  } else if (has_separate_rows(out)) {
     multiply(operands, problem, out, false);
   } else {
-    const Tensor dense = torch::stable::contiguous(out);
+    const Tensor dense = as_contiguous(out);
     multiply(operands, problem, dense, false);
     torch::stable::copy_(out, dense);
   }
 }
 
 // For each group, a's columns times the transpose of b's. Both come from _quantize_transposed.
-Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                      const Tensor& spans, int64_t summed_rows, const std::string& recipe,
-                      ScalarType out_dtype) {
+Tensor wgrad_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
+                  const Tensor& extents, int64_t summed_rows, const Name& recipe, ScalarType out_dtype) {
   const char* function = "the weight gradient";
   const Scaling scaling = scaling_for(function, recipe_named(function, recipe), false);
   if (!support(a).multiplies(scaling)) {
-    return std::get<0>(call_portable<Tensor>("_group_products", a, b, a_scale, b_scale, spans, summed_rows,
+    return std::get<0>(call_portable<Tensor>("_wgrad_gemm", a, b, a_scale, b_scale, extents, summed_rows,
                                              recipe, out_dtype));
   }
-  const int64_t groups = spans.size(0), rows = a.size(0), n = b.size(0), depth = a.size(1);
-  check_problem(function, groups * rows, n, depth, groups);
+  const int64_t groups = extents.size(0), rows = a.size(0), n = b.size(0), padded_k = a.size(1);
+  check_problem(function, groups * rows, n, padded_k, groups);
   const CudaCall call(a);
   const Tensor out = empty_dense(a, {groups, rows, n}, out_dtype);
   GemmArgs args{};
   args.problem = problem_named(function, "wgrad", summed_rows, rows, n, groups, scaling);
-  args.problem.sums_to_float = out_dtype != ScalarType::BFloat16;
+  args.problem.has_float_output = out_dtype != ScalarType::BFloat16;
   args.groups = {Grouping::kUniform, args.problem.groups, args.problem.m};
   args.x = {a.data_ptr(), a.stride(0)};
   args.w = {b.data_ptr(), b.stride(0)};
-  if (args.problem.scaling == Scaling::kRowPrecise) {
+  if (is_row_scaled(args.problem.scaling)) {
     args.x_scale = {a_scale.data_ptr(), 0, 1};  // [G, rows], which the output's row indexes
     args.w_scale = {b_scale.data_ptr(), n, 1};
   } else {
@@ -111,16 +86,14 @@ Tensor group_products(const Tensor& a, const Tensor& b, const Tensor& a_scale, c
   }
   args.out = {out.data_ptr(), n};
   args.out_dtype = dtype_of(out_dtype);
-  args.spans = static_cast<const GroupSpan*>(spans.data_ptr());
-  args.padded_depth = depth;
-  run_gemm(args, a, call);
+  args.extents = static_cast<const GroupExtent*>(extents.data_ptr());
+  args.padded_k = padded_k;
+  run_gemm(GroupedGemm(args.problem, call.gpu(), current_overrides()), args, a, call);
   return out;
 }
 
-}  // namespace
-
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                    const OptionalTensor& offs, const std::string& recipe, const OptionalTensor& sizes,
+                    const OptionalTensor& offs, const Name& recipe, const OptionalTensor& sizes,
                     const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype) {
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
   const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
@@ -134,10 +107,38 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, con
   return out;
 }
 
+}  // namespace
+
+Tensor set_weights(GemmArgs& args, const Tensor& w, const Tensor& scale, const OptionalTensor& bias,
+                   const Gpu& gpu) {
+  const bool has_groups = w.dim() == 3;
+  const Tensor data = with_aligned_rows(w, true);
+  args.w = {data.data_ptr(), data.stride(has_groups), has_groups ? data.stride(0) : 0};
+  args.w_scale = view_weight_factors(scale, has_groups);
+  args.w_scale_is_blocked = args.problem.scaling == Scaling::kMx && scale.dim() < w.dim();
+  if (args.w_scale_is_blocked && (gpu.architecture != Architecture::kSm100 || args.w_scale.row_stride != 1 ||
+                                  !is_aligned(args.w_scale.data, args.w_scale.group_stride))) {
+    refuse(
+        "grouped_gemm",
+        "a blocked b_scale needs the sm100 backend, and to_blocked's own strides; pass it as [G, N, K / 32]");
+  }
+  if (bias) {
+    args.bias = view_weight_factors(*bias, has_groups);
+    args.bias_dtype = dtype_of(bias->scalar_type());
+  }
+  return data;
+}
+
+void run_gemm(const GroupedGemm& gemm, const GemmArgs& args, const Tensor& like, const CudaCall& call) {
+  OptionalTensor scratch;
+  if (const int64_t bytes = gemm.scratch_bytes(args)) scratch = empty_dense(like, {bytes}, ScalarType::Byte);
+  gemm.run(args, scratch ? scratch->data_ptr() : nullptr, call.stream());
+}
+
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
-  library.impl("_group_products", TORCH_BOX(&group_products));
+  library.impl("_wgrad_gemm", TORCH_BOX(&wgrad_gemm));
 }
 
 }  // namespace g8::bindings

@@ -1,6 +1,6 @@
 // The CUDA kernels of the private operators behind pad_groups, to_blocked and their inverses.
 #include "bindings/tensors.h"
-#include "kernels/layout.h"
+#include "kernels/layout/layout.h"
 
 namespace g8::bindings {
 namespace {
@@ -36,8 +36,7 @@ Tensor reblock(const Tensor& input, const OptionalTensor& offs, int64_t slabs, b
   }
   const CudaCall cuda(input);
   const Tensor result = empty_dense(input, {result_rows, result_columns}, input.scalar_type());
-  const Tensor plain = to_blocked ? input : result,
-               blocked = to_blocked ? result : torch::stable::contiguous(input);
+  const Tensor plain = to_blocked ? input : result, blocked = to_blocked ? result : as_contiguous(input);
   const int rows = plain.size(0), columns = plain.size(1);
   const Grouping grouping = offs ? Grouping::kOffsets : Grouping::kUniform;
   convert_blocked({{plain.data_ptr(), 0, plain.stride(0), plain.stride(1)},

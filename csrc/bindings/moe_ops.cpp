@@ -1,120 +1,167 @@
-// The CUDA kernels of the private operators behind moe(). The package has checked their arguments, and its
-// _moe_ops.py says what they return.
-#include "bindings/operators.h"
-#include "kernels/moe.h"
-#include "runtime/quantize.h"
+// The CUDA kernels of the private operators that move tokens to and from their experts. The package has
+// checked their arguments, and its _ops/moe.py says what they return.
+#include "bindings/routing.h"
 
 namespace g8::bindings {
 namespace {
 
 int* integers(const Tensor& tensor) { return static_cast<int*>(tensor.data_ptr()); }
 
-Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+IntegerList view_integers(const Tensor& tensor) {
+  return {tensor.data_ptr(), tensor.scalar_type() == ScalarType::Long};
 }
 
-OptionalTensor dense(const OptionalTensor& tensor) { return tensor ? dense(*tensor) : OptionalTensor{}; }
+// The format that a quantized x is in, which its scale's dimensions tell within a recipe.
+FormatId format_of_tokens(const Tensor& scale, const Name& recipe) {
+  if (scale.dim() == 0) return FormatId::kFp8Tensor;
+  return scale.dim() == 1 ? FormatId::kFp8Row : recipe_named("moe", recipe).activations.id;
+}
 
-PickedRows view_picked(const Tensor& rows, const Tensor& index) {
+// The results of routing, as tensors of their own.
+struct Routing {
+  Routing(const Picks& picks, const Tensor& expert_ids)
+      : args(picks.route_args()),
+        ends(empty_dense(expert_ids, {args.groups}, ScalarType::Int)),
+        row_of_slot(empty_dense(expert_ids, leading_sizes(expert_ids, 0), ScalarType::Int)),
+        slot_of_row(empty_dense(expert_ids, {picks.slots()}, ScalarType::Int)),
+        scratch(empty_dense(expert_ids, {route_scratch_words(picks.slots(), args.groups)}, ScalarType::Int)) {
+    args.ends = integers(ends);
+    args.row_of_slot = integers(row_of_slot);
+    args.slot_of_row = integers(slot_of_row);
+    args.block_counts = integers(scratch);
+  }
+
+  RouteArgs args;
+  Tensor ends, row_of_slot, slot_of_row, scratch;
+};
+
+std::tuple<Tensor, Tensor, Tensor> route_op(const Tensor& expert_ids, int64_t groups,
+                                            const OptionalTensor& expert_map) {
+  if (!has_kernels(expert_ids))
+    return call_portable<Tensor, Tensor, Tensor>("_route", expert_ids, groups, expert_map);
+  const CudaCall cuda(expert_ids);
+  const Picks picks(expert_ids, expert_map, groups);
+  const Routing routing(picks, expert_ids);
+  route(routing.args, cuda.stream());
+  return {routing.ends, routing.row_of_slot, routing.slot_of_row};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch_op(const Tensor& x, const OptionalTensor& x_scale,
+                                                               const Tensor& expert_ids,
+                                                               const OptionalTensor& expert_map,
+                                                               const OptionalTensor& input_weights,
+                                                               int64_t groups, const Name& recipe,
+                                                               const MaybeName& rounding, bool fold) {
+  if (!has_kernels(x)) {
+    return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor>(
+        "_dispatch", x, x_scale, expert_ids, expert_map, input_weights, groups, recipe, rounding, fold);
+  }
+  const CudaCall cuda(x);
+  const Picks picks(expert_ids, expert_map, groups);
+  const Tokens tokens(x, x_scale, input_weights, recipe, rounding, fold);
+  const Routing routing(picks, expert_ids);
+  const Tensor data = empty_fp8(x, {picks.slots(), x.size(1)});
+  Tensor scale = empty_scales(data, tokens.format());
+  if (x_scale && x_scale->dim() == 0) torch::stable::copy_(scale, *x_scale);
+
+  DispatchArgs args = tokens.dispatch_args();
+  args.routing = routing.args;
+  args.picks = picks.per_token();
+  args.tokens.data = {data.data_ptr(), round_up(x.size(1), kVectorBytes)};
+  args.tokens.scale = view_row_scales(scale, tokens.format().has_blocks());
+  dispatch(args, cuda.stream());
+  return {data, scale, routing.ends, routing.row_of_slot, routing.slot_of_row};
+}
+
+GatherArgs view_gather(const Tensor& rows, const Tensor& index) {
   return {{rows.data_ptr(), rows.stride(0)}, dtype_of(rows.scalar_type()),
           static_cast<int>(rows.size(1)),    integers(index),
           static_cast<int>(index.size(0)),   static_cast<int>(index.size(1))};
 }
 
-std::tuple<Tensor, Tensor, Tensor> route_op(const Tensor& expert_ids, int64_t groups) {
-  if (!has_kernels(expert_ids)) return call_portable<Tensor, Tensor, Tensor>("_route", expert_ids, groups);
-  check_problem("moe", expert_ids.numel(), 1, 1, groups);
-  const CudaCall cuda(expert_ids);
-  const Tensor ids = dense(expert_ids);
-  const int slots = ids.numel();
-  const Tensor ends = empty_dense(ids, {groups}, ScalarType::Int);
-  const Tensor row_of_slot = empty_dense(ids, leading_sizes(ids, 0), ScalarType::Int);
-  const Tensor slot_of_row = empty_dense(ids, {slots}, ScalarType::Int);
-  OptionalTensor scratch;
-  if (const int64_t words = route_scratch_words(slots, groups))
-    scratch = empty_dense(ids, {words}, ScalarType::Int);
-  route(
-      {ids.data_ptr(), ids.scalar_type() == ScalarType::Long, slots, static_cast<int>(groups), integers(ends),
-       integers(row_of_slot), integers(slot_of_row), scratch ? integers(*scratch) : nullptr},
-      cuda.stream());
-  return {ends, row_of_slot, slot_of_row};
-}
-
-// Each row's token, times its slot's weight if there are weights, quantized.
-Quantized quantize_routed(const Tensor& tokens, const Tensor& slot_of_row, int64_t picks,
-                          const OptionalTensor& slot_weights, const std::string& recipe,
-                          const OptionalString& rounding, bool fold) {
-  const CudaCall cuda(tokens);
-  Quantization job = check_quantize({describe(tokens), false, recipe, std::nullopt, rounding, fold});
-  job.rows = slot_of_row.numel();
-  const Tensor x = with_plain_rows(tokens);
-  const OptionalTensor weights = dense(slot_weights);
-  const Tensor data = empty_fp8(x, {job.rows, job.columns});
-  const Tensor scale = empty_row_scales(data, fold ? Recipe::kRowwise : job.recipe);
-  QuantizeArgs args = quantizer_args(x, job, data, scale);
-  args.routing = {integers(slot_of_row), static_cast<int>(picks)};
-  if (weights)
-    args.routing.weights = weights->data_ptr(), args.routing.weight_dtype = dtype_of(weights->scalar_type());
-  run_quantizer(args, job.recipe, false, fold, {Grouping::kUniform, 1, job.rows}, cuda.gpu(), cuda.stream());
-  return {data, scale};
-}
-
-Tensor sum_picked(const Tensor& source, const Tensor& index, const OptionalTensor& index_weights) {
-  if (!has_kernels(source))
-    return std::get<0>(call_portable<Tensor>("_sum_picked", source, index, index_weights));
+void gather_sum_out(Tensor out, const Tensor& source, const Tensor& index, const OptionalTensor& weights) {
+  if (!has_kernels(source)) {
+    call_portable<>("_gather_sum_out", out, source, index, weights);
+    return;
+  }
   const CudaCall cuda(source);
-  const Tensor rows = with_plain_rows(source), picks = dense(index);
-  const OptionalTensor weights = dense(index_weights);
-  const Tensor out = empty_dense(rows, {picks.size(0), rows.size(1)}, rows.scalar_type());
-  sum_picked_rows(view_picked(rows, picks), weights ? weights->data_ptr() : nullptr,
-                  weights ? dtype_of(weights->scalar_type()) : Dtype::kOther, {out.data_ptr(), rows.size(1)},
-                  cuda.stream());
+  const Tensor rows = with_plain_rows(source), picks = as_contiguous(index);
+  gather_sum_into(out, view_gather(rows, picks), weights, cuda);
+}
+
+Tensor gather_sum_op(const Tensor& source, const Tensor& index, const OptionalTensor& weights) {
+  if (!has_kernels(source)) return std::get<0>(call_portable<Tensor>("_gather_sum", source, index, weights));
+  const Tensor out = empty_dense(source, {index.size(0), source.size(1)}, source.scalar_type());
+  gather_sum_out(out, source, index, weights);
   return out;
 }
 
-Tensor dot_picked(const Tensor& source, const Tensor& index, const Tensor& other_rows) {
+Tensor gather_dot_op(const Tensor& source, const Tensor& index, const Tensor& other_rows) {
   if (!has_kernels(source))
-    return std::get<0>(call_portable<Tensor>("_dot_picked", source, index, other_rows));
+    return std::get<0>(call_portable<Tensor>("_gather_dot", source, index, other_rows));
   const CudaCall cuda(source);
-  const Tensor rows = with_plain_rows(source), picks = dense(index), others = with_plain_rows(other_rows);
+  const Tensor rows = with_plain_rows(source), picks = as_contiguous(index),
+               others = with_plain_rows(other_rows);
   const Tensor dots = empty_dense(rows, leading_sizes(picks, 0), ScalarType::Float);
-  dot_picked_rows(view_picked(rows, picks), {others.data_ptr(), others.stride(0)},
-                  static_cast<float*>(dots.data_ptr()), cuda.stream());
+  gather_dot(view_gather(rows, picks), {others.data_ptr(), others.stride(0)},
+             static_cast<float*>(dots.data_ptr()), cuda.stream());
   return dots;
-}
-
-Tensor moe_layer(const Tensor& x, const Tensor& expert_ids, const Tensor& expert_weights, bool weight_input,
-                 const Tensor& up, const Tensor& up_scale, const OptionalTensor& up_bias, const Tensor& down,
-                 const Tensor& down_scale, const OptionalTensor& down_bias, const std::string& activation,
-                 const std::string& recipe, const OptionalString& rounding, bool fold, bool fast_accum) {
-  if (!has_kernels(x)) {
-    return std::get<0>(call_portable<Tensor>("_moe", x, expert_ids, expert_weights, weight_input, up,
-                                             up_scale, up_bias, down, down_scale, down_bias, activation,
-                                             recipe, rounding, fold, fast_accum));
-  }
-  const OptionalTensor none, weights = expert_weights;
-  const auto [offs, row_of_slot, slot_of_row] = route_op(expert_ids, up.size(0));
-  const auto multiply = [&, &offs = offs](const Quantized& rows, const Tensor& w, const Tensor& scale,
-                                          const OptionalTensor& bias) {
-    return grouped_gemm(std::get<0>(rows), w, std::get<1>(rows), scale, offs,
-                        recipe == "tensorwise" || fold ? "rowwise" : recipe, none, bias, fast_accum,
-                        x.scalar_type());
-  };
-  Tensor rows = multiply(quantize_routed(x, slot_of_row, expert_ids.size(1), weight_input ? weights : none,
-                                         recipe, rounding, fold),
-                         up, up_scale, up_bias);
-  rows = multiply(quantize(rows, recipe, activation, rounding, fold, std::nullopt, none, none, none), down,
-                  down_scale, down_bias);
-  return sum_picked(rows, row_of_slot, weight_input ? none : weights);
 }
 
 }  // namespace
 
+Picks::Picks(const Tensor& expert_ids, const OptionalTensor& expert_map, int64_t groups)
+    : ids_(as_contiguous(expert_ids)), map_(as_contiguous(expert_map)), groups_(groups) {
+  check_problem("moe", expert_ids.numel(), 1, 1, groups);
+}
+
+RouteArgs Picks::route_args() const {
+  ExpertIds picks{view_integers(ids_), {}, 0, slots()};
+  if (map_) picks.map = view_integers(*map_), picks.map_size = map_->numel();
+  // An empty map has no address, and drops every pick.
+  if (map_ && picks.map_size == 0) picks.map = picks.ids;
+  return {picks, groups_};
+}
+
+int Picks::likely_dropped() const {
+  const int64_t experts = map_ ? map_->numel() : 0;
+  return experts > groups_ ? slots() * (experts - groups_) / experts : 0;
+}
+
+Tokens::Tokens(const Tensor& x, const OptionalTensor& x_scale, const OptionalTensor& slot_weights,
+               const Name& recipe, const MaybeName& rounding, bool fold)
+    : x_(x_scale ? with_aligned_rows(x, false) : with_plain_rows(x)), weights_(as_contiguous(slot_weights)) {
+  if (x_scale) {
+    args_.format = format_of_tokens(*x_scale, recipe);
+    args_.tokens = quantizer_args(x_, {format(), false, {}, false, int(x.size(0)), int(x.size(1))});
+    const auto strides = x_scale->strides();
+    if (!strides.empty()) args_.x_scale = {x_scale->data_ptr(), 0, strides.front(), strides.back()};
+  } else {
+    const Quantization job = check_quantize({describe(x), false, recipe, {}, rounding, fold});
+    args_.format = job.format.id;
+    args_.fold = fold;
+    args_.tokens = quantizer_args(x_, job);
+  }
+  if (weights_) args_.weights = weights_->data_ptr(), args_.weight_dtype = dtype_of(weights_->scalar_type());
+}
+
+void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& index_weights,
+                     const CudaCall& call) {
+  const OptionalTensor weights = as_contiguous(index_weights);
+  const bool is_direct = has_separate_rows(out);
+  const Tensor sums = is_direct ? out : empty_dense(out, leading_sizes(out, 0), out.scalar_type());
+  gather_sum(args, weights ? weights->data_ptr() : nullptr,
+             weights ? dtype_of(weights->scalar_type()) : Dtype::kOther, {sums.data_ptr(), sums.stride(0)},
+             call.stream());
+  if (!is_direct) torch::stable::copy_(out, sums);
+}
+
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
-  library.impl("_moe", TORCH_BOX(&moe_layer));
   library.impl("_route", TORCH_BOX(&route_op));
-  library.impl("_sum_picked", TORCH_BOX(&sum_picked));
-  library.impl("_dot_picked", TORCH_BOX(&dot_picked));
+  library.impl("_dispatch", TORCH_BOX(&dispatch_op));
+  library.impl("_gather_sum", TORCH_BOX(&gather_sum_op));
+  library.impl("_gather_sum_out", TORCH_BOX(&gather_sum_out));
+  library.impl("_gather_dot", TORCH_BOX(&gather_dot_op));
 }
 
 }  // namespace g8::bindings

@@ -10,6 +10,10 @@ Tensor copied_into(Tensor target, const Tensor& source) {
   return target;
 }
 
+ScalarType scale_type(const Format& format) {
+  return format.scale == Dtype::kE8m0 ? ScalarType::Float8_e8m0fnu : ScalarType::Float;
+}
+
 }  // namespace
 
 Dtype dtype_of(ScalarType type) {
@@ -74,8 +78,8 @@ Tensor empty_rows(const Tensor& like, const Sizes& sizes, ScalarType type, int64
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_type,
                                aoti_torch_device_type_cuda(), like.get_device_index(),
                                &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error(
-        "grouped_fp8: CUDA out of memory, or another allocation failure that torch has logged");
+    // Accelerate and others know a failed allocation by the words " out of memory."
+    throw std::runtime_error("grouped_fp8: CUDA out of memory. Torch has logged why the allocation failed.");
   }
   return Tensor(handle);
 }
@@ -88,14 +92,30 @@ Tensor empty_fp8(const Tensor& like, const Sizes& sizes) {
   return empty_rows(like, sizes, ScalarType::Float8_e4m3fn, round_up(sizes.back(), kVectorBytes));
 }
 
-Tensor empty_row_scales(const Tensor& data, Recipe recipe) {
-  if (recipe == Recipe::kTensorwise) return empty_dense(data, {}, ScalarType::Float);
-  if (recipe == Recipe::kRowwise) return empty_dense(data, leading_sizes(data, 1), ScalarType::Float);
-  const bool is_mx = recipe == Recipe::kMxfp8;
-  const int64_t columns = data.sizes().back(), blocks = ceil_div(columns, is_mx ? kMxBlock : kBlockwiseBlock);
-  const Sizes sizes = leading_sizes(data, 1, {blocks});
-  return is_mx ? empty_rows(data, sizes, ScalarType::Float8_e8m0fnu, round_up(blocks, 4))
-               : empty_rows(data, sizes, ScalarType::Float, 1, std::max<int64_t>(data.numel() / columns, 1));
+ScaleLayout scale_layout(const Format& format, int64_t rows, int64_t columns) {
+  if (format.granularity == ScaleGranularity::kTensor) return {0, 0, sizeof(float)};
+  if (format.granularity == ScaleGranularity::kRow) return {1, 0, rows * 4};
+  // A stage's scales are one word of each row. Bytes lie along their row, and floats along their column.
+  const int64_t blocks = ceil_div(columns, format.block_columns);
+  if (format.scale == Dtype::kE8m0) return {round_up(blocks, 4), 1, rows * round_up(blocks, 4)};
+  return {1, std::max<int64_t>(rows, 1), rows * blocks * 4};
+}
+
+Tensor empty_scales(const Tensor& data, const Format& format) {
+  const ScalarType type = scale_type(format);
+  switch (format.granularity) {
+    case ScaleGranularity::kTensor: return empty_dense(data, {}, type);
+    case ScaleGranularity::kMatrix: return empty_dense(data, leading_sizes(data, 2), type);
+    case ScaleGranularity::kRow: return empty_dense(data, leading_sizes(data, 1), type);
+    case ScaleGranularity::kBlock: break;
+  }
+  const int64_t columns = data.sizes().back(), across = ceil_div(columns, format.block_columns);
+  if (format.block_rows > 1) {
+    const int64_t down = ceil_div(data.size(data.dim() - 2), format.block_rows);
+    return empty_dense(data, leading_sizes(data, 2, {down, across}), type);
+  }
+  const ScaleLayout layout = scale_layout(format, data.numel() / columns, columns);
+  return empty_rows(data, leading_sizes(data, 1, {across}), type, layout.row_stride, layout.k_stride);
 }
 
 OutputFactors view_row_scales(const Tensor& scale, bool in_blocks) {
@@ -119,22 +139,41 @@ bool has_plain_rows(const Tensor& tensor) {
   return (tensor.strides().back() == 1 || tensor.sizes().back() == 1) && joint_stride(tensor, 1);
 }
 
+bool has_separate_rows(const Tensor& tensor) {
+  const int64_t columns = tensor.sizes().back();
+  return has_plain_rows(tensor) && (tensor.numel() <= columns || *joint_stride(tensor, 1) >= columns);
+}
+
+// Torch's own would hide a failed allocation behind a message about the dispatcher.
+Tensor as_contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;
+  return copied_into(empty_dense(tensor, leading_sizes(tensor, 0), tensor.scalar_type()), tensor);
+}
+
+OptionalTensor as_contiguous(const OptionalTensor& tensor) {
+  return tensor ? as_contiguous(*tensor) : OptionalTensor{};
+}
+
 Tensor with_joint_rows(const Tensor& tensor, int dropped) {
-  return joint_stride(tensor, dropped) ? tensor : torch::stable::contiguous(tensor);
+  return joint_stride(tensor, dropped) ? tensor : as_contiguous(tensor);
 }
 
 Tensor with_plain_rows(const Tensor& tensor) {
-  return has_plain_rows(tensor) ? tensor : torch::stable::contiguous(tensor);
+  return has_plain_rows(tensor) ? tensor : as_contiguous(tensor);
 }
 
-Tensor with_aligned_rows(const Tensor& fp8, bool is_weight) {
-  const auto sizes = fp8.sizes(), strides = fp8.strides();
-  bool usable = is_aligned(fp8.data_ptr(), 0) && (strides.back() == 1 || sizes.back() == 1) &&
-                (is_weight || joint_stride(fp8, 1));
+Tensor with_aligned_rows(const Tensor& tensor, bool is_weight) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t vector = kVectorBytes / tensor.element_size();
+  bool usable = is_aligned(tensor.data_ptr(), 0) && (strides.back() == 1 || sizes.back() == 1) &&
+                (is_weight || joint_stride(tensor, 1));
   for (size_t dim = 0; dim + 1 < sizes.size(); ++dim) {
-    usable = usable && (sizes[dim] <= 1 || (strides[dim] > 0 && strides[dim] % kVectorBytes == 0));
+    usable = usable && (sizes[dim] <= 1 || (strides[dim] > 0 && strides[dim] % vector == 0));
   }
-  return usable ? fp8 : copied_into(empty_fp8(fp8, leading_sizes(fp8, 0)), fp8);
+  if (usable) return tensor;
+  return copied_into(
+      empty_rows(tensor, leading_sizes(tensor, 0), tensor.scalar_type(), round_up(sizes.back(), vector)),
+      tensor);
 }
 
 GroupsView view_groups(Grouping grouping, int count, int rows, const OptionalTensor& offs,
@@ -144,18 +183,30 @@ GroupsView view_groups(Grouping grouping, int count, int rows, const OptionalTen
   return {grouping, count, rows, list->data_ptr(), list->stride(0), list->scalar_type() == ScalarType::Long};
 }
 
-QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job, const Tensor& data,
-                            const Tensor& scale) {
+QuantizeArgs quantizer_args(InputView x, Dtype dtype, const Quantization& job) {
   QuantizeArgs args{};
-  args.x = {x.data_ptr(), *joint_stride(x, 1)};
-  args.dtype = dtype_of(x.scalar_type());
-  args.rows = job.rows;
+  args.x = x;
+  args.dtype = dtype;
+  args.groups = {Grouping::kUniform, 1, job.rows};
   args.columns = job.columns;
   args.activation = job.activation;
-  args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
-  args.scale = view_row_scales(scale, scale.dim() == x.dim());
   args.amax_limit = std::numeric_limits<float>::infinity();
   args.floor = job.floor;
+  return args;
+}
+
+QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job) {
+  return quantizer_args({x.data_ptr(), *joint_stride(x, 1)}, dtype_of(x.scalar_type()), job);
+}
+
+QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job, const Tensor& data,
+                            const Tensor& scale) {
+  QuantizeArgs args = quantizer_args(x, job);
+  args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
+  // Only scales that go by row are found through strides.
+  const Format& format = job.result_format();
+  args.scale =
+      format.block_rows == 1 ? view_row_scales(scale, format.has_blocks()) : OutputFactors{scale.data_ptr()};
   return args;
 }
 

@@ -15,7 +15,8 @@ struct Support {
   bool is_missing;    // the GPU should have GEMM kernels, but this build left them out
 
   bool multiplies(Scaling scaling) const {
-    return gemm == Architecture::kSm90 || (gemm == Architecture::kSm100 && scaling != Scaling::kBlock128);
+    return gemm == Architecture::kSm90 ||
+           (gemm == Architecture::kSm100 && (is_row_scaled(scaling) || scaling == Scaling::kMx));
   }
 };
 

@@ -217,10 +217,21 @@ Problem check_gemm(const GemmCall& call) {
     check.device("out", *call.out);
     check.shaped("out", *call.out, leading(a, 1).then(n));
   }
-  return {int(m),   int(n),
-          int(k),   int(groups),
-          grouping, scaling_for(function, recipe, call.fast_accum),
-          false,    call.out_dtype != Dtype::kBfloat16};
+  Problem problem{int(m),      int(n),   int(k),
+                  int(groups), grouping, scaling_for(function, recipe, call.fast_accum)};
+  problem.has_float_output = call.out_dtype != Dtype::kBfloat16;
+  return problem;
+}
+
+Problem check_layer_gemm(const LayerGemmCall& call) {
+  const auto info = [&](const Shape& shape, Dtype dtype) {
+    return TensorInfo{shape.sizes, shape.dims, dtype, name_of(dtype), call.device};
+  };
+  const Shape a = Shape{}.then(call.rows).then(call.k), offs = Shape{}.then(call.w.dims ? call.w.size(0) : 0);
+  const Shape a_scale = scale_shape(info(a, call.format.element), call.format);
+  return check_gemm({info(a, call.format.element), call.w, info(a_scale, call.format.scale), call.w_scale,
+                     info(offs, Dtype::kInt32), std::nullopt, call.bias, std::nullopt, call.recipe.name,
+                     call.fast_accum, call.out_dtype, call.out_dtype_name});
 }
 
 Quantization check_quantize(const QuantizeCall& call) {

@@ -32,6 +32,20 @@ struct GemmCall {
 // An MX b_scale may have one dimension fewer than b, with each group's scales in the blocked layout.
 Problem check_gemm(const GemmCall& call);
 
+// A GEMM of the expert layer, whose own [rows, k] operand and offsets need no checking.
+struct LayerGemmCall {
+  int64_t rows, k;
+  const Format& format;
+  TensorInfo w, w_scale;
+  OptionalInfo bias;
+  const Recipe& recipe;
+  bool fast_accum;
+  Dtype out_dtype;
+  const char* out_dtype_name;
+  int device;
+};
+Problem check_layer_gemm(const LayerGemmCall& call);
+
 struct QuantizeCall {
   TensorInfo x;
   bool is_weight;

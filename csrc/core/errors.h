@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
+#include <string>
 
 namespace g8 {
 
@@ -25,5 +26,10 @@ inline void check_range(const char* function, const char* name, int64_t value, i
   if (value < least || value > most)
     refuse(function, name, " must be from ", least, " to ", most, ", got ", value);
 }
+
+// Torch's stable ABI tells a caller only that an operator failed. So a portable kernel leaves its message
+// here, for the CUDA kernel that called it on the same thread.
+void note_portable_error(std::string message);
+std::string take_portable_error();
 
 }  // namespace g8

@@ -26,6 +26,10 @@ enum class Scaling {
   kMx,          // e8m0 scales for each 32 of K
 };
 
+constexpr bool is_row_scaled(Scaling scaling) {
+  return scaling == Scaling::kRowPrecise || scaling == Scaling::kRowFast;
+}
+
 enum class FormatId {
 #define G8_FORMAT(id, ...) id,
 #include "core/formats.def"

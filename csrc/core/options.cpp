@@ -104,7 +104,7 @@ Problem problem_named(const char* function, std::string_view layout, int64_t m, 
     refuse(function, "layout must be 'stacked', 'masked', 'batched', 'dense' or 'wgrad', got '", layout, "'");
   }
   check_range(function, "G times N", groups * n, 1, kMaxExtent);
-  return gradient_problem(m, n, k, groups, scaling == Scaling::kRowFast ? Scaling::kRowPrecise : scaling);
+  return wgrad_problem(m, n, k, groups, scaling == Scaling::kRowFast ? Scaling::kRowPrecise : scaling);
 }
 
 }  // namespace g8

@@ -4,104 +4,58 @@
 #include <atomic>
 #include <limits>
 
-#include "core/cost_model.h"
+#include "core/backend.h"
 #include "core/errors.h"
 #include "core/tuning.h"
 
 namespace g8 {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
-constexpr int kBandFeatures = 2048;
-constexpr int kMinStages = 2;
-constexpr int kHalfOfL2Bytes = 25 << 20;
-
 // Tokens, tile + 1 and the SM limit, in one word so that a reader never sees half of a change.
 std::atomic<uint64_t> packed_overrides{0};
 
-bool can_run(TileId id, const Problem& problem, const Gpu& gpu) {
-  return kTiles[id].architecture == gpu.architecture && can_run(kTiles[id], problem);
+// Null for a GPU that has no GEMM kernels.
+const Backend* backend_of(Architecture architecture) {
+  switch (architecture) {
+    case Architecture::kSm90: return &sm90::kBackend;
+    case Architecture::kSm100: return &sm100::kBackend;
+    case Architecture::kPortable: break;
+  }
+  return nullptr;
 }
 
-// Evicting weights first keeps x and the output in L2. Where those do not fit, or a line is shared by two
-// stages, it is slower: weights can leave before they are used up.
-int streaming_rows(const Problem& problem) {
-  return problem.k % kLineBytes ? 0
-                                : kHalfOfL2Bytes / std::max(problem.k + int64_t{2} * problem.n, int64_t{1});
+int token_step(TileId tile, const Problem& problem) {
+  return backend_of(kTiles[tile].architecture)->token_step(tile, problem);
 }
 
-// Nothing if the tile cannot run on this many SMs.
 std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, Choice choice) {
-  const auto [id, token_limit] = choice;
-  const TileConfig& tile = kTiles[id];
-  if (tile.architecture == Architecture::kSm100) {  // CUTLASS schedules the tiles, and picks the stages
-    const int blocks = sm_count / tile.cluster * tile.cluster;
-    return blocks ? std::optional(Plan{id, {token_limit}, {}, blocks, false}) : std::nullopt;
-  }
-  // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
-  const bool whole_gpu = sm_count == gpu.sm_count;
-  const int blocks_per_sm = whole_gpu ? tile.blocks_per_sm : 1;
-  const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
-  const SharedLayout shared =
-      shared_layout(tile, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
-  if (resident_clusters == 0 || shared.stages < kMinStages) return std::nullopt;
-
-  const int features = tile.features * tile.cluster;
-  const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  Schedule schedule{token_limit,
-                    token_step(tile, problem.scaling, problem.sums_groups),
-                    slab_rows,
-                    features,
-                    ceil_div(problem.n, features),
-                    kBandFeatures / features};
-  const int64_t groups_with_rows = std::min(problem.groups, problem.m);
-  const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / token_limit;
-  const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
-  const bool is_tall = token_limit >= kMinHalvedRows && problem.m >= groups_with_rows * kMinHalvedRows;
-  schedule.wave = is_tall ? clusters : 0;
-  schedule.streaming_rows = streaming_rows(problem);
-  return Plan{id, schedule, shared, clusters * tile.cluster, whole_gpu};
+  return backend_of(gpu.architecture)->lay_out(problem, gpu, sm_count, choice);
 }
 
-// The next narrower cut worth costing, or 0. Narrower tiles give a small problem enough of them for all the
-// SMs; and where sizes are known, a slightly narrower one may fill the last wave better.
-int next_limit(const Problem& problem, const TileConfig& tile, int limit) {
-  if (limit <= kMmaRows * tile.cluster || tile.architecture == Architecture::kSm100) return 0;
-  const int step = token_step(tile, problem.scaling, problem.sums_groups);
-  if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && limit > tile.tokens * 3 / 4)
-    return limit - step;
-  return limit > tile.tokens / 2 ? tile.tokens / 2 : limit / 2;
-}
-
-template <class Visit>
-void for_each_choice(const Problem& problem, const Gpu& gpu, std::optional<TileId> only, Visit visit) {
-  for (int index = 0; index < kTileCount; ++index) {
-    const TileId id = static_cast<TileId>(index);
-    const TileConfig& tile = kTiles[id];
-    if (only.value_or(id) != id || !can_run(id, problem, gpu)) continue;
-    for (int limit = tile.tokens; limit > 0; limit = next_limit(problem, tile, limit))
-      visit(Choice{id, limit});
-  }
+void rank(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<TileId> only,
+          Ranking& ranking) {
+  if (const Backend* backend = backend_of(gpu.architecture))
+    backend->rank(problem, gpu, sm_count, only, ranking);
 }
 
 std::optional<Plan> cheapest_plan(const Problem& problem, const Gpu& gpu, int sm_count,
                                   std::optional<TileId> only) {
-  const CostModel model(problem, gpu, sm_count, kFittedCosts);
-  std::optional<Plan> best;
-  double best_cycles = std::numeric_limits<double>::infinity();
-  for_each_choice(problem, gpu, only, [&](const Choice& choice) {
-    const double cycles = model.cycles(choice);
-    if (cycles >= best_cycles) return;
-    // Laying out takes longer than costing, so only a leader is laid out.
-    if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, choice))
-      best = plan, best_cycles = cycles;
-  });
-  return best;
+  constexpr double kDoesNotFit = std::numeric_limits<double>::infinity();
+  Ranking ranking;
+  rank(problem, gpu, sm_count, only, ranking);
+  while (true) {
+    Ranking::Entry* best = std::min_element(ranking.begin(), ranking.end(),
+                                            [](const auto& a, const auto& b) { return a.cost < b.cost; });
+    if (best == ranking.end() || best->cost == kDoesNotFit) return std::nullopt;
+    if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, best->choice)) return plan;
+    best->cost = kDoesNotFit;
+  }
 }
 
 std::optional<Plan> tuned_plan(const Problem& problem, const Gpu& gpu) {
   const std::optional<Choice> choice = tuned_choice(gpu.name, problem);
-  if (!choice || !can_run(choice->tile, problem, gpu)) return std::nullopt;
+  if (!choice || kTiles[choice->tile].architecture != gpu.architecture || !is_valid(*choice, problem))
+    return std::nullopt;
   std::optional<Plan> plan = lay_out(problem, gpu, gpu.sm_count, *choice);
   if (plan) plan->tuned = true;
   return plan;
@@ -141,11 +95,19 @@ TileId tile_named(std::string_view name) {
   refuse("override", "config must be one of ", known, ", got '", name, "'");
 }
 
+bool is_valid(const Choice& choice, const Problem& problem) {
+  const int step = token_step(choice.tile, problem);
+  return step && choice.tokens > 0 && choice.tokens <= kTiles[choice.tile].tokens &&
+         choice.tokens % step == 0;
+}
+
 std::vector<Choice> candidates(const Problem& problem, const Gpu& gpu) {
+  Ranking ranking;
+  rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
   std::vector<Choice> choices;
-  for_each_choice(problem, gpu, std::nullopt, [&](const Choice& choice) {
-    if (lay_out(problem, gpu, gpu.sm_count, choice)) choices.push_back(choice);
-  });
+  for (const Ranking::Entry& entry : ranking) {
+    if (lay_out(problem, gpu, gpu.sm_count, entry.choice)) choices.push_back(entry.choice);
+  }
   return choices;
 }
 
@@ -155,15 +117,14 @@ Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& override
   if (forced && kTiles[*forced].architecture != gpu.architecture) {
     refuse("override", "config ", kTiles[*forced].name, " is not one of those for the ", gpu.name);
   }
-  if (forced && !can_run(*forced, problem, gpu)) forced.reset();
+  if (forced && !token_step(*forced, problem)) forced.reset();
 
   std::optional<Plan> plan;
   if (forced && overrides.tokens) {
     const TileConfig& tile = kTiles[*forced];
     if (!is_valid({*forced, overrides.tokens}, problem)) {
-      refuse("override", "tokens must be a multiple of ",
-             token_step(tile, problem.scaling, problem.sums_groups), " up to ", tile.tokens, " for ",
-             tile.name, " in this call, got ", overrides.tokens);
+      refuse("override", "tokens must be a multiple of ", token_step(*forced, problem), " up to ",
+             tile.tokens, " for ", tile.name, " in this call, got ", overrides.tokens);
     }
     plan = lay_out(problem, gpu, sm_count, {*forced, overrides.tokens});
   } else {

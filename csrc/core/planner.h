@@ -6,8 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/schedule.h"
-#include "core/tile_config.h"
+#include "core/sm90/kernels.h"
 
 namespace g8 {
 
@@ -39,11 +38,16 @@ TileId tile_named(std::string_view name);
 struct Plan {
   TileId tile;
   Schedule schedule;
-  SharedLayout shared;
   int blocks;
-  bool overlap;  // may start while the kernel before it is finishing
+  bool overlap = false;  // launched with PDL, so it may start while the kernel before it is finishing
+  // These two are for Hopper.
+  const sm90::Kernel* kernel = nullptr;
+  sm90::SharedLayout shared{};
   bool tuned = false;
 };
+
+// Whether the tile has a kernel for the problem, and can be cut to that many tokens.
+bool is_valid(const Choice& choice, const Problem& problem);
 
 // Everything that the cost model chooses among; none if the GPU has no kernel for the problem.
 std::vector<Choice> candidates(const Problem& problem, const Gpu& gpu);

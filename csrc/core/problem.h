@@ -26,36 +26,46 @@ G8_HOST_DEVICE constexpr bool has_slabs(Grouping grouping) {
   return grouping == Grouping::kMasked || grouping == Grouping::kUniform;
 }
 
+enum class GemmKind {
+  kForward,  // the groups divide the rows of x; the input gradient (dgrad) is one too
+  kWgrad,    // the groups divide the summed dimension, and each has its own slab of the output
+};
+
+// How rows of x reach the GEMM: as they lie, or each from the token that an index names.
+enum class TokenLoader { kTma, kGather };
+
 struct Problem {
   int m;  // rows of all groups together, unused ones included
   int n;
-  int k;
+  int k;  // for a weight gradient, the groups' mean length
   int groups;
   Grouping grouping;
   Scaling scaling;
-  // A weight gradient: the groups divide the summed dimension. Each has a uniform slab of the output, and k
-  // is their mean length.
-  bool sums_groups = false;
-  // Blackwell's kernels each write one type: bfloat16, or float32 for the other two.
-  bool sums_to_float = false;
+  GemmKind kind = GemmKind::kForward;
+  bool has_float_output = false;  // Blackwell's kernels each write one type: bfloat16, or else float32
+  TokenLoader token_loader = TokenLoader::kTma;
+  int likely_unused_rows = 0;  // a hint for planning
+
+  G8_HOST_DEVICE constexpr bool is_wgrad() const { return kind == GemmKind::kWgrad; }
+  constexpr int likely_rows() const { return m - likely_unused_rows; }
 };
 
-// Otherwise the groups' rows of the output are known only on the device.
+// Whether the host knows each group's rows of the output.
 constexpr bool knows_sizes(const Problem& problem) {
   return problem.grouping == Grouping::kUniform || problem.groups == 1;
 }
 
 // The weight gradient [groups, n, k] of a call on m rows.
-constexpr Problem gradient_problem(int64_t m, int n, int k, int groups, Scaling scaling) {
+constexpr Problem wgrad_problem(int64_t m, int n, int k, int groups, Scaling scaling) {
   const int mean_rows = m ? ceil_div(m, groups) : 1;
-  return {groups * n, k, mean_rows, groups, Grouping::kUniform, scaling, true};
+  return {groups * n, k, mean_rows, groups, Grouping::kUniform, scaling, GemmKind::kWgrad};
 }
 
 // The kinds of call that planning tells apart. Any call on one group is dense.
-enum class Layout { kStacked, kMasked, kBatched, kDense, kWeightGradient };
+enum class Layout { kStacked, kMasked, kBatched, kDense, kWgrad };
 
 constexpr Layout layout_of(const Problem& problem) {
-  if (problem.sums_groups) return Layout::kWeightGradient;
+  if (problem.is_wgrad()) return Layout::kWgrad;
   if (problem.groups == 1) return Layout::kDense;
   if (problem.grouping == Grouping::kMasked) return Layout::kMasked;
   return problem.grouping == Grouping::kUniform ? Layout::kBatched : Layout::kStacked;

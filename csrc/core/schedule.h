@@ -1,6 +1,8 @@
 // Which part of the output each unit of work covers. The kernels and the host tests share this code.
 #pragma once
 
+#include <cstdint>
+
 #include "core/arithmetic.h"
 
 namespace g8 {
@@ -38,7 +40,7 @@ struct GroupTable {
 constexpr int table_bytes(int groups) { return 2 * sizeof(int) * groups; }
 
 // Where a group lies in a tensor, and in the transposed copy that a weight gradient reads.
-struct alignas(16) GroupSpan {
+struct alignas(16) GroupExtent {
   int first_row;
   int rows;          // -1 in every group if the offsets or sizes are not valid
   int first_column;  // of the copy
@@ -47,30 +49,34 @@ struct alignas(16) GroupSpan {
 
 struct Tile {
   int group;
-  int row;          // first row of x and of the output
-  int rows;         // all within the group
-  int feature;      // first weight row of the cluster
-  bool streams;     // its weights should leave L2 first
-  int first_k = 0;  // these two are set for weight gradients only
-  int depth = 0;
+  int row;           // first row of x and of the output
+  int rows;          // all within the group
+  int feature;       // first weight row of the cluster
+  bool evict_first;  // its weights are read once, so they should leave L2 first
+  int first_k = 0;   // the run of K that it sums over, which the kernel fills in
+  int k = 0;         // -1 for a weight gradient whose groups are not valid
 };
 
 // A table's units are token tiles here. Work runs group by group; within a group, a band of weights
 // stays in L2 while the group's tokens stream past it.
 struct Schedule {
-  int token_limit;  // the widest tile, a multiple of token_step
+  int tile_tokens;  // the most rows in a tile, a multiple of token_step
   int token_step;
   int slab_rows;  // rows from one group's start to the next, or 0 if they follow one another
   int features;   // weight rows of a cluster
   int feature_tiles;
   int band_tiles;
-  int wave = 0;            // clusters in the grid; or 0 if tiles are too narrow to gain by being halved
-  int streaming_rows = 0;  // the most rows of a call in which weights that are read once may stream
+  int wave = 0;              // clusters in the grid; or 0 if tiles are too small to gain by being halved
+  int evict_first_rows = 0;  // the most rows of a call in which weights that are read once leave L2 first
+  int least_rows = 0;        // groups outside these two sizes are left to another launch
+  int most_rows = INT32_MAX;
 
-  G8_HOST_DEVICE int token_tiles(int rows) const { return ceil_div(rows, token_limit); }
+  G8_HOST_DEVICE int token_tiles(int rows) const {
+    return rows >= least_rows && rows <= most_rows ? ceil_div(rows, tile_tokens) : 0;
+  }
   G8_HOST_DEVICE int work_count(const GroupTable& table) const { return tiles(table) + halved_tiles(table); }
 
-  // The second half of a very narrow tile has no rows.
+  // The second half of a very small tile may have no rows.
   G8_HOST_DEVICE Tile locate(const GroupTable& table, int work) const {
     const int first_halved = tiles(table) - halved_tiles(table), half = work - first_halved;
     const Tile tile = locate_whole(table, half < 0 ? work : first_halved + half / 2);
@@ -80,7 +86,7 @@ struct Schedule {
  private:
   G8_HOST_DEVICE int tiles(const GroupTable& table) const { return table.total_units() * feature_tiles; }
 
-  // Those of a last wave that would leave half the grid idle.
+  // The tiles of a last wave that would leave half the grid idle.
   G8_HOST_DEVICE int halved_tiles(const GroupTable& table) const {
     const int last_wave = wave ? tiles(table) - quotient(tiles(table), wave) * wave : 0;
     return 2 * last_wave <= wave ? last_wave : 0;
@@ -92,23 +98,23 @@ struct Schedule {
     const int in_group = work - table.units_before(group) * feature_tiles;
     const int first_row = slab_rows ? group * slab_rows : table.rows_before(group);
     if (parts == 1)
-      return {group, first_row, rows, in_group * features, table.total_rows() <= streaming_rows};
+      return {group, first_row, rows, in_group * features, table.total_rows() <= evict_first_rows};
 
     const int band_start = quotient(in_group, parts * band_tiles) * band_tiles;
-    const int band_width = smaller(band_tiles, feature_tiles - band_start);
+    const int band_size = smaller(band_tiles, feature_tiles - band_start);
     const int in_band = in_group - band_start * parts;
-    const int token_tile = quotient(in_band, band_width);
-    const int feature_tile = band_start + in_band - token_tile * band_width;
+    const int token_tile = quotient(in_band, band_size);
+    const int feature_tile = band_start + in_band - token_tile * band_size;
     return cut({group, first_row, rows, feature_tile * features, false}, parts, token_tile);
   }
 
-  // Near-equal cuts: a sliver would cost a whole pass over the weights for a few rows.
+  // Cuts rows into near-equal parts. A sliver would cost a whole pass over the weights for a few rows.
   G8_HOST_DEVICE Tile cut(const Tile& whole, int parts, int part) const {
     const int steps = quotient(whole.rows + token_step - 1, token_step);
     const int each = quotient(steps, parts), longer = steps - each * parts;
     const int begin = smaller((part * each + smaller(part, longer)) * token_step, whole.rows);
-    const int width = (each + (part < longer)) * token_step;
-    return {whole.group, whole.row + begin, smaller(width, whole.rows - begin), whole.feature, false};
+    const int rows = (each + (part < longer)) * token_step;
+    return {whole.group, whole.row + begin, smaller(rows, whole.rows - begin), whole.feature, false};
   }
 
   // Unsigned division is markedly shorter on the GPU.

@@ -22,7 +22,7 @@ template <class Name>
 Key<Name> key_of(const Name& gpu, const Problem& problem) {
   return {bucket_rows(problem),
           problem.n,
-          problem.sums_groups ? problem.m : problem.k,
+          problem.is_wgrad() ? problem.m : problem.k,
           problem.groups,
           layout_of(problem),
           problem.scaling,
@@ -38,7 +38,7 @@ int64_t bucket_end(int64_t rows) {
 }  // namespace
 
 int64_t bucket_rows(const Problem& problem) {
-  return problem.sums_groups ? bucket_end(problem.k) * problem.groups : bucket_end(problem.m);
+  return problem.is_wgrad() ? bucket_end(problem.k) * problem.groups : bucket_end(problem.m);
 }
 
 void set_tuning(const std::vector<TunedEntry>& entries) {

@@ -1,9 +1,11 @@
 #include "runtime/device.h"
 
+#include <cudaTypedefs.h>
+
 #include <atomic>
 #include <mutex>
 
-#include "kernels/cuda_error.h"
+#include "kernels/common/driver.h"
 
 namespace g8 {
 namespace {
@@ -46,9 +48,10 @@ const Device& device_at(int index) {
 }
 
 void bind_context(int index) {
-  thread_local int bound = -1;
-  if (bound != index) check_cuda(cudaSetDevice(index), "selecting the device");
-  bound = index;
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  if (get_current(&context) != CUDA_SUCCESS || !context)
+    check_cuda(cudaSetDevice(index), "selecting the device");
 }
 
 }  // namespace g8

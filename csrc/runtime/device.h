@@ -13,7 +13,8 @@ struct Device {
 // Queried on first use.
 const Device& device_at(int index);
 
-// A thread that has made no CUDA call yet has no context, which the driver's descriptor encoder needs.
+// Gives a thread that has made no CUDA call yet a context, which the driver's descriptor encoder needs. A
+// thread that has one, such as a green context, keeps it.
 void bind_context(int index);
 
 }  // namespace g8

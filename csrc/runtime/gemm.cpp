@@ -2,82 +2,91 @@
 
 #include <stdexcept>
 
+#include "core/sm90/variants.h"
+#include "kernels/gemm/sm100/cutlass_arrays.h"
+
 namespace g8 {
 namespace {
 
-template <TileId kTile>
-GemmLauncher launcher_for(Scaling scaling) {
-  static constexpr GemmLauncher kLaunchers[] = {
-#define G8_SCALING(name) launch_sm90_gemm<kTile, Scaling::name>,
-#include "core/scalings.def"
-#undef G8_SCALING
+[[noreturn, maybe_unused]] void refuse_missing(const char* kernel) {
+  throw std::logic_error(std::string("grouped_fp8: this build has no kernel for ") + kernel);
+}
+
+// A weight gradient's x has one set of rows for all the groups.
+GroupsView x_groups(const GemmArgs& args) {
+  if (!args.problem.is_wgrad()) return args.groups;
+  return {Grouping::kUniform, 1, args.problem.m / args.problem.groups};
+}
+
+int64_t expanded_columns(const GemmArgs& args) { return round_up(args.stored_k(), sm90::kExpandedK); }
+
+bool expands_tokens(const Plan& plan) { return plan.kernel && plan.kernel->mainloop().expands_tokens; }
+
+void run_sm90(GemmArgs args, const Plan& plan, void* scratch, cudaStream_t stream) {
+#ifdef G8_HAS_SM90
+  using namespace sm90;
+  // In the order of kKernels.
+  static constexpr void (*kLaunchers[])(const GemmArgs&, const Plan&, cudaStream_t) = {
+#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader) \
+  launch_gemm<tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader>,
+#include "core/kernels.def"
   };
-  return kLaunchers[static_cast<int>(scaling)];
-}
-
-// The x operand alone, as a problem of one group if it is a weight gradient's.
-Problem x_operand(const Problem& problem, int padded_depth) {
-  if (!problem.sums_groups) return problem;
-  return {problem.m / problem.groups, problem.n, padded_depth, 1, Grouping::kUniform, problem.scaling};
-}
-
-[[maybe_unused]] void run_sm90_gemm(GemmLauncher launcher, GemmArgs args, const Plan& plan, int sm_count,
-                                    void* scratch, cudaStream_t stream) {
-  if (expands_to_bf16(kTiles[plan.tile], args.problem.scaling)) {
-    GemmArgs x = args;
-    x.problem = x_operand(args.problem, args.padded_depth);
-    const int64_t columns = round_up(x.problem.k, kExpandedDepth);
-    expand_mx(x, {scratch, columns}, sm_count, stream);
-    args.x = {scratch, columns};
+  if (expands_tokens(plan)) {
+    const OutputView expanded{scratch, expanded_columns(args)};
+    expand_mx({args.x, args.x_scale, args.stored_k(), x_groups(args), expanded}, stream);
+    args.x = {expanded.data, expanded.row_stride};
   }
-  launcher(args, plan, stream);
+  kLaunchers[index_of(*plan.kernel)](args, plan, stream);
+#else
+  refuse_missing(kTiles[plan.tile].name);
+#endif
+}
+
+void run_sm100(const GemmArgs& args, const Plan& plan, void* scratch, cudaStream_t stream) {
+  switch (plan.tile) {
+#ifdef G8_HAS_SM100
+#define G8_SM100_TILE(name, ...) \
+  case name: return run_cutlass_gemm(launch_sm100_gemm<name>, args, plan.blocks, scratch, stream);
+#include "core/kernels.def"
+#endif
+    default: refuse_missing(kTiles[plan.tile].name);
+  }
 }
 
 }  // namespace
 
-void run_stock_gemm(StockLauncher launcher, const GemmArgs& args, int sm_count, void* scratch,
-                    cudaStream_t stream) {
-  const StockArrays arrays = carve_stock_arrays(args, sm_count, scratch);
-  set_up_stock_arrays(args, arrays, sm_count, stream);
-  launcher(arrays, sm_count, stream);
-  if (arrays.staged.data) finish_staged(args, arrays, sm_count, stream);
-}
-
-void run_bf16_products(const FloatRows& a, const FloatRows& b, const GroupSpan* spans, int groups, void* out,
-                       Dtype out_dtype, cudaStream_t stream) {
+void run_wgrad_gemm_bf16(const FloatRows& a, const FloatRows& b, const GroupExtent* extents, int groups,
+                         void* out, Dtype out_dtype, cudaStream_t stream) {
 #ifdef G8_HAS_SM90
-  multiply_groups_bf16(a, b, spans, groups, out, out_dtype, stream);
+  wgrad_gemm_bf16(a, b, extents, groups, out, out_dtype, stream);
 #else
-  throw std::logic_error("grouped_fp8: this build has no kernel for wgrad_bf16");
+  refuse_missing("wgrad_bf16");
 #endif
 }
 
-GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides)
-    : problem_(problem), sm_count_(gpu.sm_count), plan_(make_plan(problem, gpu, overrides)) {}
+GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides, int tokens)
+    : plan_(make_plan(problem, gpu, overrides)) {
+  if (tokens > 0) plan_ = sm90::gathering_plan(problem, tokens, plan_, gpu, overrides).value_or(plan_);
+  second_plan_ = sm90::split_by_group_size(problem, plan_, gpu, overrides);
+}
 
 int64_t GroupedGemm::scratch_bytes(const GemmArgs& args) const {
-  const TileConfig& tile = kTiles[plan_.tile];
-  if (tile.architecture == Architecture::kSm100)
-    return carve_stock_arrays(args, plan_.blocks, nullptr).total_bytes;
-  const Problem x = x_operand(problem_, args.padded_depth);
-  return expands_to_bf16(tile, x.scaling) ? int64_t{2} * x.m * round_up(x.k, kExpandedDepth) : 0;
+#ifdef G8_HAS_SM100
+  if (kTiles[plan_.tile].architecture == Architecture::kSm100)
+    return carve_cutlass_arrays(args, plan_.blocks, nullptr).total_bytes;
+#endif
+  const bool expands = expands_tokens(plan_) || (second_plan_ && expands_tokens(*second_plan_));
+  return expands ? 2 * expanded_columns(args) * x_groups(args).rows : 0;
 }
 
 void GroupedGemm::run(const GemmArgs& args, void* scratch, cudaStream_t stream) const {
-  if (problem_.m == 0) return;
-  switch (plan_.tile) {
-#ifdef G8_HAS_SM90
-#define G8_SM90_TILE(name, ...) \
-  case name:                    \
-    return run_sm90_gemm(launcher_for<name>(problem_.scaling), args, plan_, sm_count_, scratch, stream);
-#endif
-#ifdef G8_HAS_SM100
-#define G8_SM100_TILE(name, ...) \
-  case name: return run_stock_gemm(launch_sm100_gemm<name>, args, plan_.blocks, scratch, stream);
-#endif
-#include "core/tiles.def"
-    default: throw std::logic_error(std::string("grouped_fp8: this build has no ") + kTiles[plan_.tile].name);
-  }
+  if (args.problem.m == 0) return;
+  if (kTiles[plan_.tile].architecture == Architecture::kSm100) return run_sm100(args, plan_, scratch, stream);
+  run_sm90(args, plan_, scratch, stream);
+  if (!second_plan_) return;
+  GemmArgs rest = args;
+  rest.zero_unused_rows = false;
+  run_sm90(rest, *second_plan_, scratch, stream);
 }
 
 }  // namespace g8

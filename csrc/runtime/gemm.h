@@ -1,14 +1,18 @@
 // Planning and launching one grouped GEMM.
 #pragma once
 
-#include "kernels/backward.h"
-#include "kernels/stock.h"
+#include "kernels/backward/backward.h"
+#include "kernels/gemm/gemm.h"
 
 namespace g8 {
 
 class GroupedGemm {
  public:
-  GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides);
+  // If the problem's rows are copies of `tokens` rows, it may plan to gather them. 0 says that they are not.
+  GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides, int tokens = 0);
+
+  // Whether run() wants x in token order, with GemmArgs::slot_of_row.
+  bool gathers() const { return plan_.kernel && plan_.kernel->token_loader == TokenLoader::kGather; }
 
   // Device memory that run() needs beside its arguments. On Hopper it is usually 0.
   int64_t scratch_bytes(const GemmArgs& args) const;
@@ -17,17 +21,12 @@ class GroupedGemm {
   void run(const GemmArgs& args, void* scratch, cudaStream_t stream) const;
 
  private:
-  Problem problem_;
-  int sm_count_;
   Plan plan_;
+  std::optional<Plan> second_plan_;  // for the groups that plan_ leaves
 };
 
-// What run() does on Blackwell. `scratch` has the total_bytes of carve_stock_arrays().
-void run_stock_gemm(StockLauncher launcher, const GemmArgs& args, int sm_count, void* scratch,
-                    cudaStream_t stream);
-
-// multiply_groups_bf16(), which only a build for Hopper has.
-void run_bf16_products(const FloatRows& a, const FloatRows& b, const GroupSpan* spans, int groups, void* out,
-                       Dtype out_dtype, cudaStream_t stream);
+// wgrad_gemm_bf16(), which only a build for Hopper has.
+void run_wgrad_gemm_bf16(const FloatRows& a, const FloatRows& b, const GroupExtent* extents, int groups,
+                         void* out, Dtype out_dtype, cudaStream_t stream);
 
 }  // namespace g8

@@ -2,15 +2,15 @@
 
 namespace g8 {
 
-void run_quantizer(const QuantizeArgs& args, Recipe recipe, bool is_weight, bool fold,
-                   const GroupsView& groups, const Gpu& gpu, cudaStream_t stream) {
-  const int slabs = is_weight ? groups.count : 1;
-  switch (recipe) {
-    case Recipe::kTensorwise: return quantize_slabs(args, slabs, groups, gpu.sm_count, stream);
-    case Recipe::kRowwise: return quantize_rows(args, false, stream);
-    case Recipe::kBlockwise:
-      return is_weight ? quantize_squares(args, slabs, stream) : quantize_blockwise(args, stream);
-    case Recipe::kMxfp8: return fold ? quantize_rows(args, true, stream) : quantize_mx(args, stream);
+void run_quantizer(const QuantizeArgs& args, FormatId format, bool fold, const Gpu& gpu,
+                   cudaStream_t stream) {
+  switch (format) {
+    case FormatId::kFp8Tensor: return quantize_slabs(args, false, gpu.sm_count, stream);
+    case FormatId::kFp8Matrix: return quantize_slabs(args, true, gpu.sm_count, stream);
+    case FormatId::kFp8Row: return quantize_rows(args, false, stream);
+    case FormatId::kFp8Block: return quantize_blockwise(args, stream);
+    case FormatId::kFp8Square: return quantize_squares(args, stream);
+    case FormatId::kMxfp8: return fold ? quantize_rows(args, true, stream) : quantize_mx(args, stream);
   }
 }
 

@@ -5,14 +5,18 @@
 #include <string>
 
 #include "core/errors.h"
+#include "core/formats.h"
 
 namespace g8::test {
 
 // Hopper's tiles come first.
 inline constexpr int kSm90TileCount = 0
 #define G8_SM90_TILE(...) +1
-#include "core/tiles.def"
+#include "core/kernels.def"
     ;
+
+inline constexpr Scaling kScalings[] = {Scaling::kRowPrecise, Scaling::kRowFast, Scaling::kBlock128,
+                                        Scaling::kMx};
 
 inline int failures = 0;
 inline std::string context;  // printed beside a failure

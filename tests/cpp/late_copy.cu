@@ -1,4 +1,4 @@
-#include "kernels/launch.cuh"
+#include "kernels/common/launch.cuh"
 #include "late_copy.h"
 
 namespace g8::test {
@@ -6,7 +6,7 @@ namespace g8::test {
 constexpr int64_t kDelayCycles = 4'000'000;
 
 __global__ void late_copy_kernel(int* target, const int* source) {
-  await_earlier_kernels();
+  pdl_wait();
   for (const int64_t start = clock64(); clock64() - start < kDelayCycles;) __nanosleep(1000);
   target[threadIdx.x] = source[threadIdx.x];
 }

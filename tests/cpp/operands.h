@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "kernels/cuda_error.h"
-#include "kernels/views.h"
+#include "kernels/common/cuda_error.h"
+#include "kernels/common/views.h"
 #include "runtime/device.h"
 
 namespace g8::test {

@@ -1,13 +1,13 @@
 // Kernels that take the place of Blackwell's on a Hopper GPU.
 #pragma once
 
-#include "kernels/stock.h"
+#include "kernels/gemm/sm100/cutlass_arrays.h"
 
 namespace g8::test {
 
 // Rowwise, with float32 sums.
-void launch_stock_on_hopper(const StockArrays& arrays, int sm_count, cudaStream_t stream);
+void launch_cutlass_on_hopper(const CutlassArrays& arrays, int sm_count, cudaStream_t stream);
 
-StockLauncher plain_launcher(bool is_mx, bool sums_to_float);
+CutlassLauncher plain_launcher(bool is_mx, bool has_float_output);
 
 }  // namespace g8::test

@@ -53,7 +53,7 @@ void test_scalings() {
   EXPECT(WITH(call.recipe = "mxfp8"; call.a_scale = tensor({64, 10}, Dtype::kE8m0);
               call.b_scale = tensor({3, 130, 10}, Dtype::kE8m0))
              .scaling == Scaling::kMx);
-  EXPECT_REFUSED("fast_accum", scaling_for("f", Recipe::kBlockwise, true));
+  EXPECT_REFUSED("fast_accum", scaling_for("f", recipe_of(RecipeId::kBlockwise), true));
 }
 
 void test_gemm_refusals() {
@@ -70,10 +70,10 @@ void test_gemm_refusals() {
 }
 
 void test_quantizer() {
-  const Quantization job = check_quantize({tensor({2, 5, 64}), false, "mxfp8", "swiglu", "floor"});
-  EXPECT(job.rows == 10 && job.columns == 32 && job.floor && job.activation == Activation::kSwiglu);
+  const Quantization job = check_quantize({tensor({2, 5, 64}), false, "mxfp8", {"swiglu"}, "floor"});
+  EXPECT(job.rows == 10 && job.columns == 32 && job.floor && job.activation.gate == GateLayout::kHalves);
   EXPECT(check_quantize({tensor({7, 5, 64}), true, "tensorwise"}).groups == 7);
-  EXPECT_REFUSED("must be even", check_quantize({tensor({2, 63}), false, "rowwise", "geglu"}));
+  EXPECT_REFUSED("must be even", check_quantize({tensor({2, 63}), false, "rowwise", {"geglu"}}));
   EXPECT_REFUSED("rounding applies to mxfp8",
                  check_quantize({tensor({2, 64}), false, "rowwise", {}, "floor"}));
   EXPECT_REFUSED("amax_limit must be positive",

@@ -65,25 +65,25 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
   }
 }
 
-void test_quantizer(Recipe recipe, int rows, int columns) {
-  test::describe("recipe", static_cast<int>(recipe), rows, columns);
-  const bool is_mx = recipe == Recipe::kMxfp8;
-  const int block = is_mx ? kMxBlock : recipe == Recipe::kBlockwise ? kBlockwiseBlock : columns;
+void test_quantizer(const Format& format, int rows, int columns) {
+  test::describe(format.name, rows, columns);
+  const bool is_mx = format.scale == Dtype::kE8m0;
+  const int block = format.has_blocks() ? format.block_columns : columns;
   const int across = ceil_div(columns, block), stride = round_up(columns, kVectorBytes);
-  const int scale_stride = recipe == Recipe::kTensorwise ? 0 : across,
+  const int scale_stride = format.granularity == ScaleGranularity::kTensor ? 0 : across,
             scale_count = std::max(1, rows * scale_stride);
   const Buffer<float> x(rows * columns, [] { return std::normal_distribution<float>()(random_bits); });
   Buffer<uint8_t> data((rows - 1) * stride + columns), bytes(scale_count);
   Buffer<float> floats(scale_count);
   run_quantizer({{x.device, columns},
                  Dtype::kFloat32,
-                 rows,
+                 {Grouping::kUniform, 1, rows},
                  columns,
-                 Activation::kNone,
+                 {},
                  {data.device, stride},
                  {is_mx ? bytes.device : floats.device, 0, scale_stride, 1},
                  INFINITY},
-                recipe, false, false, {Grouping::kUniform, 1, rows}, device_at(0).gpu, nullptr);
+                format.id, false, device_at(0).gpu, nullptr);
   data.download(), bytes.download(), floats.download();
 
   std::vector<double> largest(scale_count);
@@ -119,8 +119,8 @@ int main(int count, char** arguments) {
     }
   }
   if (part != "gemm") {
-    for (Recipe recipe : {Recipe::kTensorwise, Recipe::kRowwise, Recipe::kBlockwise, Recipe::kMxfp8}) {
-      for (int columns : {5, 1025, 4096, 20'000}) test_quantizer(recipe, 7, columns);
+    for (const Recipe& recipe : kRecipes) {
+      for (int columns : {5, 1025, 4096, 20'000}) test_quantizer(recipe.activations, 7, columns);
     }
   }
   return test::finish();

@@ -34,8 +34,8 @@ void check_cover(const std::vector<int>& sizes, int n, Grouping grouping, Scalin
     const bool may_be_half = work >= schedule.work_count(table) - schedule.wave;
     EXPECT(tile.rows >= !may_be_half && tile.rows <= kTiles[id].tokens);
     EXPECT(tile.feature >= 0 && tile.feature < n && tile.feature % schedule.features == 0);
-    const bool may_stream = tile.rows == sizes.at(tile.group) && row_ends.back() <= schedule.streaming_rows;
-    EXPECT(tile.streams == may_stream || (may_be_half && may_stream));
+    const bool may_stream = tile.rows == sizes.at(tile.group) && row_ends.back() <= schedule.evict_first_rows;
+    EXPECT(tile.evict_first == may_stream || (may_be_half && may_stream));
     for (int row = tile.row; row < tile.row + tile.rows; ++row) {
       EXPECT(owner.at(row) == tile.group);
       ++visits.at(int64_t{row} * across + tile.feature / schedule.features);
@@ -51,7 +51,7 @@ void test_random_routings() {
     const int largest = 1 << random() % 12;
     for (int& size : sizes) size = random() % 3 ? random() % (largest + 1) : 0;
     check_cover(sizes, 1 + random() % 5000, draw % 2 ? Grouping::kOffsets : Grouping::kMasked,
-                kScalings[random() % std::size(kScalings)],
+                test::kScalings[random() % std::size(test::kScalings)],
                 static_cast<TileId>(random() % test::kSm90TileCount));
   }
 }
@@ -92,7 +92,7 @@ void test_weights_stream_only_past_a_small_output() {
       row_ends.push_back(group * rows_each), tile_ends.push_back(group);
     const Plan plan = make_plan({groups * capacity, 2048, k, groups, Grouping::kMasked}, named_gpu("H100"),
                                 {sm90_128x256, 0, 256});
-    return plan.schedule.locate({row_ends.data(), tile_ends.data(), groups}, 0).streams;
+    return plan.schedule.locate({row_ends.data(), tile_ends.data(), groups}, 0).evict_first;
   };
   EXPECT(streams(8, 768));
   EXPECT(!streams(192, 768));

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "core/blocked_layout.h"
-#include "kernels/groups.cuh"
-#include "kernels/layout.h"
-#include "kernels/numeric.cuh"
+#include "kernels/common/groups.cuh"
+#include "kernels/common/numeric.cuh"
+#include "kernels/layout/layout.h"
 
 namespace g8 {
 namespace layout {
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlockedThreads, 1)
     blocked_kernel(const __grid_constant__ BlockedArgs args) {
   extern __shared__ int table_storage[];
   __shared__ uint2 scan_totals[kMaxScanWarps];
-  await_earlier_kernels();
+  pdl_wait();
   const int tile = args.groups_along_rows ? kBlockedRows : kBlockedColumns;
   const GroupTable table = scan_groups(args.groups, table_storage, scan_totals, kBlockedThreads,
                                        [&](unsigned size) { return ceil_div(size, tile); });

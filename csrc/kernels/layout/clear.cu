@@ -1,6 +1,6 @@
 // Zeroing a little scratch memory. Unlike a memset, this overlaps with the kernels on either side of it.
-#include "kernels/launch.cuh"
-#include "kernels/layout.h"
+#include "kernels/common/launch.cuh"
+#include "kernels/layout/layout.h"
 
 namespace g8 {
 namespace layout {
@@ -8,7 +8,7 @@ namespace layout {
 constexpr int kClearThreads = 1024;
 
 __global__ void __launch_bounds__(kClearThreads) clear_kernel(uint32_t* words, int64_t count) {
-  await_earlier_kernels();
+  pdl_wait();
   const int64_t index = int64_t{blockIdx.x} * kClearThreads + threadIdx.x;
   if (index < count) words[index] = 0;
 }

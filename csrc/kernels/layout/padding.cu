@@ -1,8 +1,8 @@
 // Padding each group of rows to a multiple of some alignment, and undoing that.
 #include <algorithm>
 
-#include "kernels/groups.cuh"
-#include "kernels/layout.h"
+#include "kernels/common/groups.cuh"
+#include "kernels/layout/layout.h"
 
 namespace g8 {
 namespace layout {
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kPadThreads, 1)
     padding_kernel(const __grid_constant__ PaddingArgs args, unsigned lanes, unsigned row_pieces) {
   extern __shared__ int table_storage[];
   __shared__ uint2 scan_totals[kMaxScanWarps];
-  await_earlier_kernels();
+  pdl_wait();
   const GroupTable table = scan_groups(args.groups, table_storage, scan_totals, kPadThreads,
                                        [&](unsigned rows) { return ceil_div(rows, args.alignment); });
   const bool valid =

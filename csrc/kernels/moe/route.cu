@@ -2,8 +2,8 @@
 // of each expert goes.
 #include <algorithm>
 
-#include "kernels/launch.cuh"
-#include "kernels/moe.h"
+#include "kernels/common/groups.cuh"
+#include "kernels/moe/moe.h"
 
 namespace g8 {
 namespace moe {
@@ -31,16 +31,12 @@ struct RouteShape {
 template <class Visit>
 __device__ __forceinline__ void walk_run(const RouteArgs& args, int run, Visit visit) {
   const int64_t first = int64_t{run} * ((blockIdx.x * blockDim.x + threadIdx.x) / kWarp);
-  const int steps = ceil_div(static_cast<int>(min(int64_t{run}, max(args.slots - first, int64_t{0}))), kWarp);
+  const int steps =
+      ceil_div(static_cast<int>(min(int64_t{run}, max(args.picks.slots - first, int64_t{0}))), kWarp);
 #pragma unroll 4
   for (int step = 0; step < steps; ++step) {
     const int slot = first + step * kWarp + threadIdx.x % kWarp;
-    int64_t id = -1;
-    if (slot < args.slots) {
-      id = args.is_int64 ? static_cast<const int64_t*>(args.ids)[slot]
-                         : static_cast<const int*>(args.ids)[slot];
-    }
-    visit(slot, id >= 0 && id < args.groups ? static_cast<int>(id) : -1);
+    visit(slot, slot < args.picks.slots ? group_of_slot(args.picks, args.groups, slot) : -1);
   }
 }
 
@@ -50,7 +46,7 @@ __device__ __forceinline__ void count_block(const RouteArgs& args, int run, int*
   const int warps = blockDim.x / kWarp;
   for (int i = threadIdx.x; i < warps * args.groups; i += blockDim.x) counters[i] = 0;
   __syncthreads();
-  await_earlier_kernels();
+  pdl_wait();
   walk_run(args, run, [&](int, int expert) {
     if (expert >= 0) atomicAdd(counters + threadIdx.x / kWarp * args.groups + expert, 1);
   });
@@ -120,7 +116,7 @@ __global__ void __launch_bounds__(kMaxRouteWarps* kWarp)
     __syncwarp();
     if (expert >= 0 && rank == 0) placed[expert] += __popc(alike);
     __syncwarp();
-    if (slot >= args.slots) return;
+    if (slot >= args.picks.slots) return;
     args.row_of_slot[slot] = row;
     if (row >= 0) args.slot_of_row[row] = slot;
     if (slot >= ends[args.groups - 1]) args.slot_of_row[slot] = -1;
@@ -135,7 +131,7 @@ int64_t route_scratch_words(int slots, int groups) {
 }
 
 void route(const RouteArgs& args, cudaStream_t stream) {
-  const moe::RouteShape route(args.slots, args.groups);
+  const moe::RouteShape route(args.picks.slots, args.groups);
   const LaunchShape shape{route.blocks, dim3(route.warps * kWarp), (route.warps + 1) * args.groups * 4};
   if (route.blocks > 1) launch(moe::count_kernel, shape, stream, args, route.run);
   launch(moe::place_kernel, shape, stream, args, route.run);

@@ -1,44 +1,56 @@
 // Quantization in which no thread waits on another warp: scales are local, or already known.
 #pragma once
 
-#include "kernels/fp8_rows.cuh"
-#include "kernels/quantize/vectors.cuh"
+#include "kernels/common/fp8_rows.cuh"
+#include "kernels/common/used_rows.cuh"
+#include "kernels/quantize/scales.cuh"
 
 namespace g8::quantize {
 
 inline constexpr int kFlatThreads = 128;
 
-// A thread takes the same columns of adjacent rows. Rows count as whole scale blocks, so that a block's
-// threads share a warp.
-template <class Input, class Scales>
-__global__ void __launch_bounds__(kFlatThreads)
-    flat_kernel(const __grid_constant__ QuantizeArgs args, const Scales scales, unsigned row_vectors) {
-  await_earlier_kernels();
-  const uint64_t index = uint64_t{blockIdx.x} * kFlatThreads + threadIdx.x;
-  const unsigned run = index / row_vectors;
-  const int first_row = run * kVectorsPerThread;
-  const int column = (static_cast<unsigned>(index) - run * row_vectors) * kVector;
-
-  Input inputs[kVectorsPerThread];
-#pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i)
-    inputs[i].load(args, first_row + i, column, first_row + i < args.rows);
-#pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) {
-    const int row = first_row + i;
-    const Vector vector = inputs[i].activate(args.activation);
-    const uint4 data = vector.to_e4m3(scales.reciprocal(args, row, column, vector));
-    if (row < args.rows) store_fp8_vector(args.data, row, column, args.columns, data);
-  }
+G8_HOST_DEVICE int64_t flat_units(int rows, unsigned row_vectors) {
+  return ceil_div(int64_t{ceil_div(rows, kVectorsPerThread)} * row_vectors, kFlatThreads);
 }
 
-template <class Scales>
-void launch_flat(const QuantizeArgs& args, const Scales& scales, cudaStream_t stream) {
-  const unsigned row_vectors = round_up(args.columns, Scales::kBlock) / kVector;
-  const int64_t threads = int64_t{ceil_div(args.rows, kVectorsPerThread)} * row_vectors;
+// A thread takes the same columns of adjacent rows. Rows count as whole scale blocks, so that a block's
+// threads share a warp. `scale_of(row, column, vector)` gives the reciprocal of a vector's scale; its row is
+// -1 if it has none.
+template <class Input, class ScaleOf, bool kLoops>
+__global__ void __launch_bounds__(kFlatThreads)
+    flat_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ UsedRows rows,
+                const ScaleOf scale_of, unsigned row_vectors) {
+  const RowRange used = rows.wait<kLoops>();
+  const auto quantize_unit = [&](unsigned unit) {
+    const uint64_t index = uint64_t{unit} * kFlatThreads + threadIdx.x;
+    const unsigned run = index / row_vectors;
+    const int first_row = used.first + run * kVectorsPerThread;
+    const int column = (static_cast<unsigned>(index) - run * row_vectors) * kVector;
+
+    Input inputs[kVectorsPerThread];
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i)
+      inputs[i].load(args, first_row + i, column, first_row + i < used.end());
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      const int row = first_row + i < used.end() ? first_row + i : -1;
+      const Vector vector = inputs[i].activate(args.activation);
+      const uint4 data = vector.to_e4m3(scale_of(args, row, column, vector));
+      if (row >= 0) store_fp8_vector(args.data, row, column, args.columns, data);
+    }
+  };
+  rows.for_each_unit<kLoops>([&] { return flat_units(used.count, row_vectors); }, quantize_unit);
+}
+
+template <class ScaleOf>
+void launch_flat(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
+  const unsigned row_vectors = round_up(args.columns, ScaleOf::kBlock) / kVector;
+  const UsedRows rows(args.groups);
   dispatch_input(args, [&](auto input) {
-    launch(flat_kernel<decltype(input), Scales>, {ceil_div(threads, kFlatThreads), kFlatThreads}, stream,
-           args, scales, row_vectors);
+    using In = decltype(input);
+    launch(rows.needs_loop() ? flat_kernel<In, ScaleOf, true> : flat_kernel<In, ScaleOf, false>,
+           rows.launch_shape(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args, rows,
+           scale_of, row_vectors);
   });
 }
 

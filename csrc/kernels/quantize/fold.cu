@@ -1,6 +1,6 @@
 // MX data to rowwise, one warp a row.
-#include "kernels/fp8_rows.cuh"
-#include "kernels/quantize/vectors.cuh"
+#include "kernels/common/fp8_rows.cuh"
+#include "kernels/quantize/scales.cuh"
 
 namespace g8 {
 namespace quantize {
@@ -10,7 +10,7 @@ constexpr int kFoldLoadsInFlight = 4;
 
 __global__ void __launch_bounds__(kFoldRowsPerBlock* kWarp)
     fold_kernel(const __grid_constant__ FoldArgs args) {
-  await_earlier_kernels();
+  pdl_wait();
   const int row = blockIdx.x * kFoldRowsPerBlock + threadIdx.y;
   if (row >= args.rows) return;
   const uint8_t* scales = static_cast<const uint8_t*>(args.scale.data) + row * args.scale.row_stride;

@@ -1,8 +1,7 @@
 // One scale for a whole tensor, or for each group of a weight. The maximum needs a pass of its own.
 #include <algorithm>
 
-#include "kernels/groups.cuh"
-#include "kernels/layout.h"
+#include "kernels/layout/layout.h"
 #include "kernels/quantize/flat.cuh"
 
 namespace g8 {
@@ -11,60 +10,63 @@ namespace quantize {
 constexpr int kAmaxThreads = 256;
 constexpr int kAmaxBlocksPerSm = 8;
 
-// Raises each slab's scale entry, which starts at zero, to the bits of its maximum.
+// Raises each scale entry, which starts at zero, to the bits of its maximum.
 template <class Input>
 __global__ void __launch_bounds__(kAmaxThreads)
-    amax_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ GroupsView groups,
-                int slab_rows, unsigned blocks_per_slab) {
-  await_earlier_kernels();
-  const UsedRows used(groups);
-  const int slab = blockIdx.x / blocks_per_slab;
+    amax_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ UsedRows rows,
+                bool each_slab) {
+  const RowRange used = rows.wait();
   const unsigned row_vectors = ceil_div(args.columns, kVector);
-  const uint64_t end = uint64_t{row_vectors} * slab_rows;
+  const unsigned first = blockIdx.x * kAmaxThreads + threadIdx.x, step = gridDim.x * kAmaxThreads;
+  const unsigned row_step = step / row_vectors, vector_step = step % row_vectors;
   uint32_t amax = 0;
-  for (uint64_t index = blockIdx.x % blocks_per_slab * kAmaxThreads + threadIdx.x; index < end;
-       index += blocks_per_slab * kAmaxThreads) {
-    const int row = slab * slab_rows + index / row_vectors;
+  for (unsigned row = first / row_vectors, vector = first % row_vectors; row < used.count; row += row_step) {
     Input input;
-    input.load(args, row, index % row_vectors * kVector, used.contains(row));
+    input.load(args, used.first + row, vector * kVector, true);
     amax = max(amax, input.activate(args.activation).amax_bits());
+    vector += vector_step;
+    if (vector >= row_vectors) vector -= row_vectors, ++row;
   }
   amax = max_over_block(amax);
-  if (threadIdx.x == 0) atomicMax(static_cast<uint32_t*>(args.scale.data) + slab, amax);
+  if (threadIdx.x == 0)
+    atomicMax(static_cast<uint32_t*>(args.scale.data) + (each_slab ? blockIdx.y : 0), amax);
 }
 
-__global__ void amax_to_scale_kernel(const __grid_constant__ QuantizeArgs args, int slabs) {
-  await_earlier_kernels();
-  const int slab = blockIdx.x * blockDim.x + threadIdx.x;
+__global__ void amax_to_scale_kernel(const __grid_constant__ QuantizeArgs args, int count) {
+  pdl_wait();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
   float* scales = static_cast<float*>(args.scale.data);
-  if (slab < slabs) scales[slab] = float_scale(__float_as_uint(scales[slab]), args);
+  if (index < count) scales[index] = float_scale(__float_as_uint(scales[index]), args);
 }
 
-struct SlabScales {
+struct KnownScale {
   static constexpr int kBlock = kVector;
-  unsigned slab_rows;
+  bool each_slab;
 
-  __device__ __forceinline__ float reciprocal(const QuantizeArgs& args, int row, int, const Vector&) const {
-    return __frcp_rn(static_cast<const float*>(args.scale.data)[min(row, args.rows - 1) / slab_rows]);
+  __device__ __forceinline__ float operator()(const QuantizeArgs& args, int, int, const Vector&) const {
+    return __frcp_rn(static_cast<const float*>(args.scale.data)[each_slab ? blockIdx.y : 0]);
   }
 };
 
 }  // namespace quantize
 
-void quantize_slabs(const QuantizeArgs& args, int slabs, const GroupsView& groups, int sm_count,
-                    cudaStream_t stream) {
+void amax_to_scales(const QuantizeArgs& args, int count, cudaStream_t stream) {
   using namespace quantize;
-  const int slab_rows = args.rows / slabs;
-  const int64_t slab_vectors = int64_t{slab_rows} * ceil_div(args.columns, kVector);
-  const unsigned blocks_per_slab =
-      std::min<int64_t>(ceil_div(slab_vectors, kAmaxThreads), ceil_div(sm_count * kAmaxBlocksPerSm, slabs));
-  clear_words(args.scale.data, slabs, stream);
-  dispatch_input(args, [&](auto input) {
-    launch(amax_kernel<decltype(input)>, {blocks_per_slab * slabs, kAmaxThreads}, stream, args, groups,
-           slab_rows, blocks_per_slab);
-  });
-  launch(amax_to_scale_kernel, {ceil_div(slabs, kAmaxThreads), kAmaxThreads}, stream, args, slabs);
-  launch_flat(args, SlabScales{static_cast<unsigned>(slab_rows)}, stream);
+  launch(amax_to_scale_kernel, {ceil_div(count, kAmaxThreads), kAmaxThreads}, stream, args, count);
+}
+
+void quantize_slabs(const QuantizeArgs& args, bool each_slab, int sm_count, cudaStream_t stream) {
+  using namespace quantize;
+  const UsedRows rows(args.groups);
+  const int scales = each_slab ? args.groups.count : 1;
+  const int64_t slab_vectors = int64_t{rows.slab_rows()} * ceil_div(args.columns, kVector);
+  LaunchShape shape = rows.launch_shape(ceil_div(slab_vectors, kAmaxThreads), kAmaxThreads);
+  shape.blocks = std::min<int64_t>(shape.blocks, ceil_div(sm_count * kAmaxBlocksPerSm, shape.groups));
+  clear_words(args.scale.data, scales, stream);
+  dispatch_input(
+      args, [&](auto input) { launch(amax_kernel<decltype(input)>, shape, stream, args, rows, each_slab); });
+  amax_to_scales(args, scales, stream);
+  launch_flat(args, KnownScale{each_slab}, stream);
 }
 
 }  // namespace g8

@@ -2,7 +2,8 @@
 // 8x8 patch of that, so the transposition happens in registers.
 //
 // Lines are a square's 128 rows and then its 128 columns; thread i looks after the scale of line i.
-#include "kernels/quantize/vectors.cuh"
+#include "kernels/common/groups.cuh"
+#include "kernels/quantize/scales.cuh"
 
 namespace g8 {
 namespace quantize {
@@ -13,7 +14,7 @@ constexpr int kLines = 2 * kSquare;
 
 struct Square {
   int group;
-  GroupSpan span;
+  GroupExtent extent;
   int first_row;  // within the group; the square is idle if that is past its end
   int first_column;
   int patch_row;  // the thread's, within the square
@@ -22,25 +23,21 @@ struct Square {
   __device__ Square(const TransposeArgs& args, unsigned block) {
     const unsigned across = ceil_div(args.columns, kSquare);
     const int index = block / across, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-    group = 0;
-    for (int high = args.groups - 1; group < high;) {
-      const int middle = (group + high + 1) / 2;
-      args.spans[middle].first_square <= index ? group = middle : high = middle - 1;
-    }
-    span = args.spans[group];
-    first_row = (index - span.first_square) * kSquare;
+    group = group_of_square(args.extents, args.groups, index);
+    extent = args.extents[group];
+    first_row = (index - extent.first_square) * kSquare;
     first_column = block % across * kSquare;
     // A warp is 8 patches down and 4 across, so that both orientations are stored in whole sectors.
     patch_row = (warp / 4 * 8 + lane / 4) * kPatch;
     patch_column = (warp % 4 * 4 + lane % 4) * kPatch;
   }
 
-  __device__ int rows() const { return span.rows - first_row; }
-  __device__ int row(int offset) const { return span.first_row + first_row + offset; }
+  __device__ int rows() const { return extent.rows - first_row; }
+  __device__ int row(int offset) const { return extent.first_row + first_row + offset; }
 };
 
-// A row of a patch that is held in FP8, as a frozen weight is.
-class HeldElements {
+// A row of a patch that is in FP8 already, as a frozen weight is.
+class Fp8Elements {
  public:
   __device__ __forceinline__ void load(const TransposeArgs& args, const Square& square, int row, int column,
                                        int count) {
@@ -54,13 +51,14 @@ class HeldElements {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) bytes_ |= uint64_t{source[i]} << 8 * i;
     }
-    const InputFactors& held = args.held_scale;
-    const int64_t index = square.group * held.group_stride +
-                          (square.first_row + row) / args.held_rows * held.row_stride +
-                          column / args.held_columns * held.k_stride;
-    scale_ = args.held_scale_dtype == Dtype::kE8m0
-                 ? e8m0_to_float(static_cast<const uint8_t*>(held.data)[index])
-                 : static_cast<const float*>(held.data)[index];
+    const Prequantized& source_format = args.prequantized;
+    const InputFactors& scales = source_format.scale;
+    const int64_t index = square.group * scales.group_stride +
+                          (square.first_row + row) / source_format.block_rows * scales.row_stride +
+                          column / source_format.block_columns * scales.k_stride;
+    scale_ = source_format.scale_dtype == Dtype::kE8m0
+                 ? e8m0_to_float(static_cast<const uint8_t*>(scales.data)[index])
+                 : static_cast<const float*>(scales.data)[index];
   }
 
   __device__ __forceinline__ float operator[](int i) const {
@@ -78,7 +76,7 @@ class HeldElements {
 // Anything outside the group or the tensor reads as zero.
 template <class Element>
 class Patch {
-  static constexpr bool kHeld = std::is_same_v<Element, uint8_t>;
+  static constexpr bool kFp8 = std::is_same_v<Element, uint8_t>;
 
  public:
   __device__ __forceinline__ Patch(const TransposeArgs& args, const Square& square) {
@@ -86,7 +84,7 @@ class Patch {
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const int row = square.patch_row + i, count = row < square.rows() ? args.columns - column : 0;
-      if constexpr (kHeld) {
+      if constexpr (kFp8) {
         rows_[i].load(args, square, row, column, count);
       } else {
         rows_[i].load(static_cast<const Element*>(args.x.data) + square.row(row) * args.x.row_stride + column,
@@ -126,7 +124,7 @@ class Patch {
   }
 
  private:
-  std::conditional_t<kHeld, HeldElements, Elements<std::conditional_t<kHeld, float, Element>, kPatch>>
+  std::conditional_t<kFp8, Fp8Elements, Elements<std::conditional_t<kFp8, float, Element>, kPatch>>
       rows_[kPatch];
 };
 
@@ -163,7 +161,7 @@ struct Line {
   }
 
   __device__ uint32_t* amax(const TransposeArgs& args, const Square& square) const {
-    const int entry = args.reach == ScaleReach::kTensor ? 0 : index;
+    const int entry = args.form == TransposedForm::kTensor ? 0 : index;
     return is_column ? args.column_amax + int64_t{square.group} * args.columns + entry
                      : args.row_amax + entry;
   }
@@ -175,11 +173,11 @@ constexpr int kBlocksPerSm = sizeof(Element) == 2 ? 3 : 2;
 template <class Element>
 __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     amax_squares_kernel(const __grid_constant__ TransposeArgs args) {
-  await_earlier_kernels();
+  pdl_wait();
   const Square square(args, blockIdx.x);
   if (square.rows() <= 0) return;
   Patch<Element> patch(args, square);
-  const bool whole = args.reach == ScaleReach::kTensor;
+  const bool whole = args.form == TransposedForm::kTensor;
   const uint32_t amax = line_amax(patch, square, whole);
   const Line line(args, square);
   if (line.exists && (!whole || threadIdx.x % kSquare == 0)) atomicMax(line.amax(args, square), amax);
@@ -195,8 +193,9 @@ __device__ __forceinline__ void store_lines(const TransposeArgs& args, const Squ
   const int lines = kColumn ? args.columns - first_line : square.rows() - square.patch_row;
   const int in_group = square.first_row + square.patch_row;
   const int position =
-      kColumn ? square.span.first_column + in_group : square.first_column + square.patch_column;
-  const int room = kColumn ? round_up(square.span.rows, args.alignment) - in_group : args.columns - position;
+      kColumn ? square.extent.first_column + in_group : square.first_column + square.patch_column;
+  const int room =
+      kColumn ? round_up(square.extent.rows, args.alignment) - in_group : args.columns - position;
 #pragma unroll
   for (int i = 0; i < kPatch; ++i) {
     uint32_t& factor = factors[(kColumn ? kSquare + square.patch_column : square.patch_row) + i];
@@ -205,7 +204,7 @@ __device__ __forceinline__ void store_lines(const TransposeArgs& args, const Squ
     if constexpr (kMx) {
       const int byte = mx_scale_byte(patch.template amax_bits<kColumn>(i), args.floor);
       bytes = patch.template to_e4m3<kColumn>(i, mx_reciprocal(byte));
-      if (args.reach == ScaleReach::kFolded) {
+      if (args.form == TransposedForm::kFolded) {
         bytes = {fold_word(bytes.x, byte, factor), fold_word(bytes.y, byte, factor)};
       } else if (position % kMxBlock == 0) {
         reinterpret_cast<uint8_t*>(&factor)[position % kSquare / kMxBlock] = byte;
@@ -227,7 +226,7 @@ template <class Element, bool kMx>
 __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     transposed_kernel(const __grid_constant__ TransposeArgs args) {
   __shared__ uint32_t factors[kLines];
-  await_earlier_kernels();
+  pdl_wait();
   // Last square first: what a pass before this one read or wrote last is still in L2.
   const Square square(args, gridDim.x - 1 - blockIdx.x);
   if (square.rows() <= 0) return;
@@ -236,11 +235,11 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
   Patch<Element> patch(args, square);
   const OutputFactors& scales = line.is_column ? args.transposed_scale : args.scale;
   const int block =
-      (line.is_column ? square.span.first_column + square.first_row : square.first_column) / kSquare;
+      (line.is_column ? square.extent.first_column + square.first_row : square.first_column) / kSquare;
 
-  if (args.reach != ScaleReach::kMx) {
+  if (args.form != TransposedForm::kMx) {
     const bool is_local = !kMx && !args.column_amax;
-    if (is_local) amax = line_amax(patch, square, args.reach == ScaleReach::kSquare);
+    if (is_local) amax = line_amax(patch, square, args.form == TransposedForm::kSquare);
     const int byte = mx_scale_byte(amax, args.floor);
     const float scale = kMx ? folded_scale(byte) : float_scale(amax);
     factors[threadIdx.x] = kMx ? byte : __float_as_uint(__frcp_rn(scale));
@@ -255,7 +254,7 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
   patch.forget_floats();
   store_lines<true, kMx>(args, square, patch, factors);
 
-  if (kMx && args.reach == ScaleReach::kMx) {
+  if (kMx && args.form == TransposedForm::kMx) {
     __syncthreads();
     if (!line.exists) return;
     // A word at a time, except at the end of a row of scales.
@@ -271,7 +270,7 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
 void quantize_transposed(const TransposeArgs& args, cudaStream_t stream) {
   using namespace quantize;
   const LaunchShape shape{int64_t{args.squares} * ceil_div(args.columns, kSquare), kLines};
-  const bool by_mx = args.reach == ScaleReach::kMx || args.reach == ScaleReach::kFolded;
+  const bool by_mx = args.form == TransposedForm::kMx || args.form == TransposedForm::kFolded;
   const auto launch_for = [&](auto element) {
     using Element = decltype(element);
     if (args.column_amax && !args.knows_maxima) launch(amax_squares_kernel<Element>, shape, stream, args);

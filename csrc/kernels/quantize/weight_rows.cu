@@ -2,14 +2,14 @@
 // pass, which scales by column, one of its two reads of the weight.
 #include <algorithm>
 
-#include "kernels/fp8_rows.cuh"
-#include "kernels/layout.h"
-#include "kernels/quantize/vectors.cuh"
+#include "kernels/common/fp8_rows.cuh"
+#include "kernels/layout/layout.h"
+#include "kernels/quantize/scales.cuh"
 
 namespace g8 {
 namespace quantize {
 
-constexpr int kWeightThreads = kMaxNotedColumns / (kVector * kVectorsPerThread);
+constexpr int kWeightThreads = kMaxAmaxColumns / (kVector * kVectorsPerThread);
 constexpr int kWeightWaves = 4;
 constexpr int kMinRunRows = 8;
 constexpr int kStagedWarpWords = kWarp * (kVector + 1);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
     weight_rows_kernel(const __grid_constant__ QuantizeArgs args, int slab_rows, int run_rows,
                        uint32_t* column_amax) {
   extern __shared__ uint32_t staged[];
-  await_earlier_kernels();
+  pdl_wait();
   const int first = blockIdx.y * slab_rows + blockIdx.x * run_rows;
   const int end = min(first + run_rows, (blockIdx.y + 1) * slab_rows);
   const auto column = [&](int i) { return (i * blockDim.x + threadIdx.x) * kVector; };
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
     Vector vectors[kVectorsPerThread];
     uint32_t vector_amax[kVectorsPerThread], amax = 0;
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) vectors[i] = next[i].activate(Activation::kNone);
+    for (int i = 0; i < kVectorsPerThread; ++i) vectors[i] = next[i].widen();
     fetch(row + 1);
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
@@ -83,9 +83,9 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
                           int sm_count, cudaStream_t stream) {
   using namespace quantize;
   const int threads = round_up(ceil_div(args.columns, kVector * kVectorsPerThread), kWarp);
-  const int slab_rows = args.rows / slabs;
+  const int slab_rows = args.groups.rows / slabs;
   const int run_rows =
-      std::max(kMinRunRows, ceil_div(args.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
+      std::max(kMinRunRows, ceil_div(args.groups.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
   LaunchShape shape{ceil_div(slab_rows, run_rows), dim3(threads), threads / kWarp * kStagedWarpWords * 4};
   shape.groups = slabs;
   clear_words(column_amax, int64_t{slabs} * args.columns, stream);

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _core
 from .._ops.library import backend
 
 
@@ -34,10 +35,14 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def kernel(first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if first.is_cuda:
-            _warn_once(first.device)  # raises, each time, on a GPU whose kernels were left out of the build
-        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
-            return function(first, *args, **kwargs)
+        try:
+            if first.is_cuda:
+                _warn_once(first.device)  # raises, each time, on a GPU whose kernels were left out of the build
+            with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+                return function(first, *args, **kwargs)
+        except Exception as error:
+            _core.note_portable_error(str(error))  # the CUDA kernel that may have called this cannot see the error
+            raise
 
     return kernel
 

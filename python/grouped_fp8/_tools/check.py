@@ -106,7 +106,7 @@ def _served_by(config: str | None) -> Iterator[tuple[str, torch.dtype]]:
     for name, recipe in _RECIPES.items():
         problem = problem_for("check", 1, 1, 1, 1, recipe, "stacked")
         for dtype in _TOLERANCES:
-            problem.sums_to_float = dtype != torch.bfloat16
+            problem.has_float_output = dtype != torch.bfloat16
             if gpu is None or config in dict(_core.candidates(problem, gpu)):
                 yield name, dtype
 

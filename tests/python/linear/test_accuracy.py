@@ -93,6 +93,17 @@ def test_mx_scales_are_not_folded_unasked(target):
     assert not linear32(x, w, [1], recipe=g8.Recipe("mxfp8", fold=True)).any()
 
 
+@pytest.mark.parametrize("scale_byte", [0, 9, 127, 135, 246])
+def test_every_mx_weight_code(target, scale_byte):
+    """Each code in each place of a block, against tokens that pick one place and undo the scale."""
+    codes = (torch.arange(256)[:, None] * torch.ones(32)).byte().diag_embed().flatten(0, 1).view(FP8)
+    w, x = mx(codes, [[scale_byte]] * len(codes), target), mx(torch.eye(32), [[254 - scale_byte]] * 32, target)
+    if scale_byte == 0:  # bfloat16 holds 2^-127 times a code exactly only from 2^-3 up
+        w = mx(codes.float().where(codes.float().abs() >= 0.125, 0), [[0]] * len(codes), target)
+    expected = torch.eye(32, dtype=torch.float64) @ w.data.cpu().double().T
+    torch.testing.assert_close(linear32(x, w).cpu().double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_mx_extreme_scale_bytes(target):
     x = mx(torch.ones(3, 32), [[0], [254], [255]], target)
     assert_exact(x.dequantize()[:, 0], torch.tensor([2.0**-127, 2.0**127, math.nan], device=target))

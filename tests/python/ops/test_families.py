@@ -53,7 +53,60 @@ def test_expert_layer(recipe):
         many = g8.moe(
             x.repeat(500, 1), w_up, w_down, ids.repeat(500, 1), weights.repeat(500, 1), recipe=recipe, bias_up=bias
         )
-    assert relative_error(many[-9:], y.double()) < 0.1
+        moved = g8.moe(g8.quantize(x, recipe.name), w_up, w_down, ids, weights, recipe=recipe.name, bias_up=bias)
+    assert relative_error(many[-9:], y.double()) < 0.1 and relative_error(moved, y.double()) < 0.1
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("config", ["sm90_64x64", "sm90_128x256"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+def test_a_layer_that_gathers(name, config):
+    """Enough copies of each token that the up GEMM reads the tokens themselves. Autograd's steps never do."""
+    x, w_up, w_down = randn(333, 4112).requires_grad_(), randn(5, 48, 4112) / 64, randn(5, 4112, 24)
+    ids, weights = torch.randint(-1, 5, (333, 8), device="cuda"), randn(333, 8)
+    with g8.override(config):
+        steps = g8.moe(x, w_up, w_down, ids, weights, recipe=name)
+        for tokens in (x.detach(), g8.quantize(x.detach(), name)):
+            assert torch.equal(g8.moe(tokens, w_up, w_down, ids, weights, recipe=name), steps)
+
+
+@pytest.mark.sanitized
+def test_unaligned_wgrad_bf16():
+    x, w, dy = randn(380, 67), randn(4, 35, 67).requires_grad_(), randn(380, 35)
+    g8.grouped_linear(x, w, offsets(SIZES, "cuda"), recipe=RECIPES["fast"]).backward(dy)
+    assert relative_error(w.grad[2], dy[3:304].double().T @ x[3:304].double()) < 0.004
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("n", [131, 134])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+def test_unaligned_output_of_a_large_tile(name, n):
+    x, w = g8.quantize(randn(380, 264), name), g8.quantize_weight(randn(4, n, 264), name)
+    with g8.override("sm90_128x256", sm_limit=2):
+        assert relative_error(g8.grouped_linear(x, w, offsets(SIZES, "cuda")), product(x, w, SIZES)) < 0.004
+
+
+@pytest.mark.slow
+def test_a_hot_mxfp8_expert_in_a_second_launch():
+    sizes = [129, 5, 128, *[0] * 124, 250]
+    x, w = g8.quantize(randn(520, 2560), "mxfp8"), g8.quantize_weight(randn(128, 2048, 2560), "mxfp8")
+    y = g8.grouped_linear(x, w, offsets(sizes, "cuda"))
+    used = [0, 1, 2, 127]
+    weights = g8.QuantizedTensor(
+        w.data.view(torch.uint8)[used].view(w.data.dtype), w.scale.view(torch.uint8)[used], "mxfp8"
+    )
+    assert relative_error(y, product(x, weights, [sizes[group] for group in used])) < 0.004
+
+
+@pytest.mark.slow
+def test_masked_mxfp8_in_two_launches():
+    """A large masked call gives its small groups to one kernel, and the rest to another."""
+    sizes = [0, 1, 32, 33, 700, 1024]
+    x, w = g8.quantize(randn(6, 1024, 4160), "mxfp8"), g8.quantize_weight(randn(6, 4096, 4160), "mxfp8")
+    y = g8.grouped_linear(x, w, sizes=torch.tensor(sizes, device="cuda"))
+    for rows, x_slab, w_slab, y_slab in zip(sizes, x.dequantize(), w.dequantize(), y, strict=True):
+        assert not y_slab[rows:].any()
+        assert not rows or relative_error(y_slab[:rows], x_slab[:rows].double() @ w_slab.double().T) < 0.004
 
 
 @pytest.mark.sanitized
@@ -78,13 +131,14 @@ def test_layouts():
 
 
 def test_these_launch_every_kernel():
-    """Blackwell's are left to ctest's test_stock."""
+    """Blackwell's are left to ctest's test_cutlass."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for recipe in RECIPES.values():
             test_expert_layer(recipe)
             test_quantizers(recipe.name, 70)
         test_training_step("mxfp8", g8.configs()[-1])
         test_layouts()
+        test_unaligned_wgrad_bf16()
     launched = {name for event in trace.events() for name in re.findall(r"g8::\w+::(\w+)[<(]", event.name)}
-    source = "".join(path.read_text() for path in KERNELS.glob("*/*.cu*") if path.parent.name != "sm100")
+    source = "".join(path.read_text() for path in KERNELS.rglob("*.cu*") if path.parent.name != "sm100")
     assert set(re.findall(r"__global__[^{;]*?(\w+_kernel|grouped_gemm)\(", source)) - launched == set()

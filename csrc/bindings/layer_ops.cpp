@@ -1,0 +1,264 @@
+// The whole expert layer as one operator: dispatch, up GEMM, activation, down GEMM and combine. It has the
+// bits of those steps' own operators, but takes less host time, may gather in the up GEMM, and never touches
+// unused rows.
+#include <utility>
+
+#include "bindings/operands.h"
+#include "bindings/routing.h"
+#include "core/sm90/variants.h"
+#include "runtime/quantize.h"
+
+namespace g8::bindings {
+namespace {
+
+// Scratch memory, which goes back to torch's allocator once its owner ends.
+struct Scratch {
+  OptionalTensor owner;
+  uint8_t* data;
+};
+
+// Each allocation costs over a microsecond of host time, so a small layer carves its scratch out of one.
+class Workspace {
+ public:
+  Workspace(const Tensor& like, int64_t likely_bytes) : like_(like) {
+    if (likely_bytes <= kMaxSharedBytes) shared_ = take(likely_bytes), room_ = likely_bytes;
+  }
+
+  Scratch take(int64_t bytes) {
+    bytes = round_up(bytes, kAlignment);
+    if (bytes > room_) {
+      const Tensor owner = empty_dense(like_, {bytes}, ScalarType::Byte);
+      return {owner, static_cast<uint8_t*>(owner.data_ptr())};
+    }
+    room_ -= bytes;
+    return {std::nullopt, std::exchange(shared_.data, shared_.data + bytes)};
+  }
+
+  static constexpr int kAlignment = 256;
+
+ private:
+  static constexpr int kMaxSharedBytes = 1 << 20;
+
+  const Tensor& like_;
+  Scratch shared_{};
+  int64_t room_ = 0;
+};
+
+// Quantized rows and their scales, in one allocation.
+class Fp8Rows {
+ public:
+  Fp8Rows(Workspace& workspace, const Format& format, int64_t data_rows, int64_t scale_rows, int64_t columns)
+      : layout_(scale_layout(format, scale_rows, columns)),
+        row_stride_(round_up(columns, kVectorBytes)),
+        data_bytes_(data_rows * row_stride_),
+        scratch_(workspace.take(data_bytes_ + layout_.bytes)) {}
+
+  OutputView data() const { return {scratch_.data, row_stride_}; }
+  OutputFactors scale() const {
+    return {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
+  }
+
+  void feed(GemmArgs& args) const {
+    args.x = {scratch_.data, row_stride_};
+    args.x_scale = {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
+  }
+
+ private:
+  ScaleLayout layout_;
+  int64_t row_stride_, data_bytes_;
+  Scratch scratch_;
+};
+
+struct Projection {
+  const Tensor &w, &scale;
+  const OptionalTensor& bias;
+};
+
+struct Layer {
+  const Tensor& x;
+  const OptionalTensor& x_scale;
+  const Tensor &expert_ids, &expert_weights;
+  const OptionalTensor& expert_map;
+  bool weight_input;
+  Projection up, down;
+  const Name& recipe;
+  const MaybeName& rounding;
+  bool fold, fast_accum;
+  ActivationOptions activation;
+
+  // Either operand of a rowwise GEMM may be tensorwise, and folded MX operands are rowwise.
+  const Recipe& gemm_recipe() const {
+    const Recipe& named = recipe_named("moe", recipe);
+    return fold || is_row_scaled(named.scaling) ? recipe_of(RecipeId::kRowwise) : named;
+  }
+
+  bool has_gemm_kernels() const { return has_kernels(x) && support(x).multiplies(gemm_recipe().scaling); }
+
+  // One of the two GEMMs, less its x, its groups and where its output is.
+  GemmArgs gemm_args(const Projection& projection, const Format& format, const Picks& picks, int64_t k,
+                     ScalarType dtype) const {
+    GemmArgs args{};
+    args.problem = check_layer_gemm({picks.slots(), k, format, describe(projection.w),
+                                     describe(projection.scale), describe(projection.bias), gemm_recipe(),
+                                     fast_accum, dtype_of(dtype), dtype_name(dtype), x.get_device_index()});
+    args.problem.likely_unused_rows = picks.likely_dropped();
+    args.out.row_stride = args.problem.n;
+    args.out_dtype = dtype_of(dtype);
+    return args;
+  }
+
+  // Allocates the result last, if `out` is not given.
+  Tensor run(const OptionalTensor& out, ScalarType dtype) const;
+};
+
+Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
+  const CudaCall call(x);
+  const OptionalTensor none, weights = expert_weights;
+  const Picks picks(expert_ids, expert_map, up.w.size(0));
+  const Tokens tokens(x, x_scale, weight_input ? weights : none, recipe, rounding, fold);
+  const int count = x.size(0), slots = picks.slots();
+  const int64_t hidden = x.size(1), element_bytes = float_bytes(dtype_of(dtype));
+
+  GemmArgs up_args = gemm_args(up, tokens.format(), picks, hidden, dtype);
+  const int64_t up_sizes[] = {slots, up_args.problem.n};
+  const TensorInfo up_info{up_sizes, 2, up_args.out_dtype, dtype_name(dtype), x.get_device_index()};
+  const Quantization job = check_quantize({up_info, false, recipe, activation, rounding, fold});
+  GemmArgs down_args = gemm_args(down, job.result_format(), picks, job.columns, dtype);
+  if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
+    refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
+
+  const Overrides overrides =
+      sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), current_overrides());
+
+  DispatchArgs dispatching = tokens.dispatch_args();
+  RouteArgs& routing = dispatching.routing = picks.route_args();
+  const int64_t routing_words = routing.groups + int64_t{2} * slots;
+  const int64_t routing_bytes = (routing_words + route_scratch_words(slots, routing.groups)) * sizeof(int);
+  // An FP8 row with its scales takes under 9/8 of a byte for each element, and two vectors of padding.
+  const int64_t row_bytes =
+      (hidden + job.columns) * 9 / 8 + 4 * kVectorBytes + (up_args.problem.n + hidden) * element_bytes;
+  Workspace workspace(x, routing_bytes + slots * row_bytes + 5 * Workspace::kAlignment);
+  const Scratch integers = workspace.take(routing_bytes);
+  routing.ends = reinterpret_cast<int*>(integers.data);
+  routing.row_of_slot = routing.ends + routing.groups;
+  routing.slot_of_row = routing.row_of_slot + slots;
+  routing.block_counts = routing.ends + routing_words;
+  GroupsView groups{Grouping::kOffsets, routing.groups, slots, routing.ends};
+  groups.is_final = true;
+  up_args.groups = down_args.groups = groups;
+  if (slots <= kMaxSelfRoutedSlots) up_args.groups.is_final = false, up_args.expert_ids = routing.picks;
+
+  // Any copies of the weights are made first, so that both GEMMs may load them early.
+  const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());
+  const Tensor w_down = set_weights(down_args, down.w, down.scale, down.bias, call.gpu());
+  up_args.weights_are_final = down_args.weights_are_final = true;
+
+  // Each step's input is freed before the step after it allocates.
+  Scratch up_out{};
+  {
+    const int64_t x_bytes = count * std::max(dispatching.tokens.x.row_stride, hidden);
+    const bool may_gather = !weight_input && x_bytes < kMaxGatheredBytes;
+    const GroupedGemm gemm(up_args.problem, call.gpu(), overrides, may_gather ? count : 0);
+    const bool gathers_x = gemm.gathers() && x_scale;
+    const Fp8Rows rows(workspace, tokens.format(),
+                       gathers_x        ? 0
+                       : gemm.gathers() ? count
+                                        : slots,
+                       slots, hidden);
+    dispatching.picks = up_args.picks = picks.per_token();
+    dispatching.keeps_token_order = gemm.gathers();
+    dispatching.tokens.data = rows.data();
+    dispatching.tokens.scale = rows.scale();
+    dispatching.next_weights = up_args.w;
+    dispatching.next_group_bytes = up_args.w.row_stride * (up_args.problem.n - 1);
+    dispatch(dispatching, call.stream());
+
+    rows.feed(up_args);
+    if (gathers_x) up_args.x = dispatching.tokens.x;
+    if (x_scale && x_scale->dim() == 0) up_args.x_scale = {x_scale->data_ptr()};
+    up_args.slot_of_row = routing.slot_of_row;
+    up_out = workspace.take(slots * up_args.out.row_stride * element_bytes);
+    up_args.out.data = up_out.data;
+    run_gemm(gemm, up_args, x, call);
+  }
+
+  Scratch down_out{};
+  {
+    const Fp8Rows rows(workspace, job.result_format(), slots, slots, job.columns);
+    QuantizeArgs activating =
+        quantizer_args({up_args.out.data, up_args.out.row_stride}, up_args.out_dtype, job);
+    activating.groups = groups;
+    activating.data = rows.data();
+    activating.scale = rows.scale();
+    run_quantizer(activating, job.format.id, fold, call.gpu(), call.stream());
+    up_out = {};
+
+    rows.feed(down_args);
+    down_out = workspace.take(slots * down_args.out.row_stride * element_bytes);
+    down_args.out.data = down_out.data;
+    run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides), down_args, x, call);
+  }
+
+  const GatherArgs combining{{down_args.out.data, down_args.out.row_stride},
+                             down_args.out_dtype,
+                             down_args.problem.n,
+                             routing.row_of_slot,
+                             count,
+                             picks.per_token(),
+                             true};
+  const Tensor result = out ? *out : empty_dense(x, {count, hidden}, dtype);
+  gather_sum_into(result, combining, weight_input ? none : weights, call);
+  return result;
+}
+
+// The arguments of _moe and _moe_out, as each declares them and as it passes them on.
+#define G8_LAYER_PARAMETERS                                                                               \
+  const Tensor &x, const OptionalTensor &x_scale, const Tensor &expert_ids, const Tensor &expert_weights, \
+      const OptionalTensor &expert_map, bool weight_input, const Tensor &w_up, const Tensor &up_scale,    \
+      const OptionalTensor &bias_up, const Tensor &w_down, const Tensor &down_scale,                      \
+      const OptionalTensor &bias_down, const Name &recipe, const MaybeName &rounding, bool fold,          \
+      bool fast_accum, const Name &activation, const MaybeName &gate, double alpha,                       \
+      std::optional<double> limit, double up_bias
+#define G8_LAYER_ARGUMENTS                                                                           \
+  x, x_scale, expert_ids, expert_weights, expert_map, weight_input, w_up, up_scale, bias_up, w_down, \
+      down_scale, bias_down, recipe, rounding, fold, fast_accum, activation, gate, alpha, limit, up_bias
+
+Layer layer_of(G8_LAYER_PARAMETERS) {
+  return {x,
+          x_scale,
+          expert_ids,
+          expert_weights,
+          expert_map,
+          weight_input,
+          {w_up, up_scale, bias_up},
+          {w_down, down_scale, bias_down},
+          recipe,
+          rounding,
+          fold,
+          fast_accum,
+          {activation, gate, alpha, limit, up_bias}};
+}
+
+void moe_out(Tensor out, G8_LAYER_PARAMETERS) {
+  const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
+  if (layer.has_gemm_kernels()) {
+    layer.run(out, out.scalar_type());
+  } else {
+    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS);
+  }
+}
+
+Tensor moe(G8_LAYER_PARAMETERS, ScalarType dtype) {
+  const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
+  if (!layer.has_gemm_kernels()) return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype));
+  return layer.run(std::nullopt, dtype);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
+  library.impl("_moe", TORCH_BOX(&moe));
+  library.impl("_moe_out", TORCH_BOX(&moe_out));
+}
+
+}  // namespace g8::bindings

@@ -1,0 +1,17 @@
+// What the GEMM operators share with the expert layer.
+#pragma once
+
+#include "bindings/tensors.h"
+#include "runtime/gemm.h"
+
+namespace g8::bindings {
+
+// Puts a checked weight, its scales and its bias into `args`. Returns the data that those point to, which is
+// a copy if the weight was not aligned.
+[[nodiscard]] Tensor set_weights(GemmArgs& args, const Tensor& w, const Tensor& scale,
+                                 const OptionalTensor& bias, const Gpu& gpu);
+
+// Allocates any scratch on `like`'s device.
+void run_gemm(const GroupedGemm& gemm, const GemmArgs& args, const Tensor& like, const CudaCall& call);
+
+}  // namespace g8::bindings

@@ -1,0 +1,161 @@
+// A call is bound by the SMs or by DRAM.
+#include "core/sm90/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace g8::sm90 {
+namespace {
+
+// Faster than std::ceil where the compiler may not assume SSE4.1.
+double ceiling(double value) {
+  const double whole = static_cast<int64_t>(value);
+  return whole + (whole < value);
+}
+
+double square(double value) { return value * value; }
+
+// A maximum that also charges for a close second.
+double soft_max(double a, double b) { return std::sqrt(std::sqrt(square(square(a)) + square(square(b)))); }
+
+// Rows that do not start on a 32-byte sector load about this much slower, unless a cluster has halved the
+// tokens' traffic. No fitted model has such rows.
+constexpr double kMisalignedLoads = 1.4;
+constexpr int kSectorBytes = 32;
+
+// Long calls are held back by the card's power, which a cluster saves by halving the tokens' traffic. Over
+// still longer sums it has measured up to 10% slower.
+bool suits_a_cluster(const Problem& problem, double mean_rows) {
+  return problem.likely_rows() >= 8192 && mean_rows >= 768 && problem.k >= 2048 && problem.k < 16384;
+}
+
+// How much a call on one hot expert counts beside the expected one, and the tokens of a tile that suits it.
+constexpr double kHotExpertWeight = 0.15;
+constexpr int kHotExpertTokens = 64;
+
+struct MainloopCosts {
+  double slice, token, tile, cluster;
+};
+
+MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
+#define G8_COSTS(name) MainloopCosts{costs.name##_slice, costs.name##_token, costs.name##_tile, 1}
+#define G8_CLUSTER_COSTS(name) \
+  MainloopCosts { costs.name##_slice, costs.name##_token, costs.name##_tile, costs.name##_cluster }
+  const bool is_wgrad = kernel.kind == GemmKind::kWgrad, is_small = warpgroups(kernel.tile()) == 1;
+  switch (kernel.mainloop_id) {
+    case MainloopId::kRowFast:
+    case MainloopId::kRowPrecise:
+      return is_wgrad   ? G8_CLUSTER_COSTS(row_wgrad)
+             : is_small ? G8_COSTS(row_small)
+                        : G8_CLUSTER_COSTS(row_large);
+    case MainloopId::kBlockScaled: return G8_COSTS(block_small);
+    case MainloopId::kBlockTokenRows: return G8_CLUSTER_COSTS(block_large);
+    case MainloopId::kBlockWgrad: return G8_CLUSTER_COSTS(block_wgrad);
+    case MainloopId::kMxScaled: return G8_COSTS(mx_scaled);
+    case MainloopId::kMxExpanded:
+      return is_wgrad   ? G8_CLUSTER_COSTS(mx_wgrad)
+             : is_small ? G8_COSTS(mx_small)
+                        : G8_CLUSTER_COSTS(mx_large);
+  }
+#undef G8_CLUSTER_COSTS
+#undef G8_COSTS
+  throw std::logic_error("grouped_fp8: a mainloop has no costs");
+}
+
+}  // namespace
+
+CostModel::CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs)
+    : problem_(problem),
+      costs_(costs),
+      per_sm_(1.0 / sm_count),
+      cycles_per_byte_(1 / gpu.memory_bytes_per_cycle),
+      rows_(std::max(problem.likely_rows(), 1)) {
+  const double groups = problem.groups;
+  const bool known = knows_sizes(problem);
+  active_groups_ = known ? groups : std::min(rows_, groups * -std::expm1(-rows_ / groups));
+  mean_rows_ = rows_ / active_groups_;
+  spread_ = known ? 0 : std::sqrt(mean_rows_ - 1 + square(costs.routing_skew * (mean_rows_ - 1)));
+}
+
+double CostModel::tiles_per_group(double limit) const {
+  if (spread_ == 0) return ceiling(mean_rows_ / limit);
+  if (mean_rows_ >= limit) return mean_rows_ / limit + 0.5;
+  // The share of groups that outgrow one tile: half when the mean just fits, and none far below that.
+  return 1 + 0.5 * square(std::max(0.0, 1 - (limit - mean_rows_) / (costs_.routing_reach * spread_)));
+}
+
+// The tiles of the busiest SM, less what a short last wave saves. Where their number depends on the routing,
+// the last wave is half full on average.
+double CostModel::waves(double tiles, bool is_cut, bool can_halve) const {
+  const double mean = tiles * per_sm_, count = ceiling(mean - 1e-9);
+  const double halving = can_halve && mean > 1 ? costs_.halved_wave : 0;
+  const double halved = count - (count - mean >= 0.5 ? halving : 0);
+  const double exact = halved - (can_halve && mean > 2 ? costs_.idle_power * (halved - mean) : 0);
+  if (spread_ == 0) return exact;
+  const double blur = std::min(1.0, costs_.wave_blur * (is_cut ? 2 * mean : mean));
+  return exact + blur * (std::max(1.0, mean + (1 - halving) / 2) - exact);
+}
+
+double CostModel::slices(const Kernel& kernel) const {
+  const int stage_k = kernel.stage().k;
+  const bool varies = problem_.is_wgrad() && problem_.groups > 1;
+  if (!varies) return round_up(problem_.k, stage_k) * (1.0 / kSliceBytes);
+  // Groups that differ leave half a stage empty on average. Short ones differ by less than a stage, so they
+  // go from needing one to needing two nearly together.
+  const double mean = double(problem_.k) / stage_k;
+  return (mean < 1.5 ? std::min(1 + square(square(mean)) / 2, 2.0) : mean + 0.5) * stage_k / kSliceBytes;
+}
+
+double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
+  const TileConfig& tile = kernel.tile();
+  const bool is_large = warpgroups(tile) > 1, is_clustered = tile.cluster > 1;
+  const double m = rows_, n = problem_.n, k = problem_.k;
+  const double limit = tile_tokens, step = kernel.token_step();
+
+  const double per_group = tiles_per_group(limit);
+  // A wgrad's cuts differ by a large step, and each SM takes many, so their mean counts and not the
+  // largest.
+  const double tokens = problem_.is_wgrad() ? ceiling(mean_rows_ / step) * step / per_group
+                        : spread_ == 0      ? ceiling(mean_rows_ / (per_group * step)) * step
+                                            : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
+  const double tiles =
+      active_groups_ * per_group * ceil_div(problem_.n, tile.features * tile.cluster) * tile.cluster;
+
+  const MainloopCosts mainloop = mainloop_costs(costs_, kernel);
+  const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * tokens));
+  const bool is_misaligned =
+      !problem_.is_wgrad() && !is_clustered && round_up(problem_.k, kVectorBytes) % kSectorBytes;
+  const double load = (tile.features + tokens) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
+  const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? costs_.long_cluster : mainloop.cluster;
+  const double slice = std::max(multiply, load) * (is_clustered ? cluster_share : 1);
+  const double ends = mainloop.tile + costs_.store_per_token * tokens;
+  const double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
+  // An SM's second block runs beside its first, and hides some of its waits.
+  const double hidden = is_large ? 0
+                                 : std::min(turns - 1, 1.0) * costs_.second_block *
+                                       std::min(slices(kernel) * slice + ends, costs_.hidden_cycles);
+  const double sm = turns * (slices(kernel) * slice + ends) - hidden;
+
+  const double read = is_clustered ? costs_.cluster_dram : is_large ? costs_.large_dram : costs_.small_dram;
+  const double write = costs_.write_dram + costs_.write_dram_per_token * tokens;
+  const double passes = 1 + costs_.second_read * std::min(per_group - 1, 1.0);
+  const double dram = ((active_groups_ * n * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
+
+  const double expand =
+      kernel.mainloop().expands_tokens ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;
+  return soft_max(sm, dram) + expand + costs_.launch + (is_large ? costs_.large_launch : 0) +
+         (is_clustered ? costs_.cluster_launch : 0);
+}
+
+double CostModel::hot_expert_cycles(const Kernel& kernel) const {
+  const TileConfig& tile = kernel.tile();
+  if (knows_sizes(problem_) || tile.tokens >= kHotExpertTokens) return 0;
+  const double most_rows = has_slabs(problem_.grouping) ? problem_.m / problem_.groups : problem_.m;
+  const double rows = std::min(rows_, most_rows);
+  const double extra_passes = ceiling(rows / tile.tokens) - ceiling(rows / kHotExpertTokens);
+  const double tiles = extra_passes * ceil_div(problem_.n, tile.features) * per_sm_;
+  return kHotExpertWeight * tiles * slices(kernel) * (tile.features + tile.tokens) * costs_.load_per_row;
+}
+
+}  // namespace g8::sm90

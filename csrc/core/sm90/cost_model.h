@@ -1,0 +1,46 @@
+// How long a Hopper kernel should take on a problem.
+#pragma once
+
+#include "core/planner.h"
+
+namespace g8::sm90 {
+
+// The least rows of a mean group for which the last wave's tiles are halved. A smaller tile's loads are
+// mostly weights, which halving would read twice.
+inline constexpr int kMinHalvedRows = 128;
+
+struct Costs {
+#define G8_COST(name, value) double name = value;
+#include "core/sm90/costs.def"
+#undef G8_COST
+};
+
+inline constexpr Costs kFittedCosts;
+
+class CostModel {
+ public:
+  CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs);
+
+  // In SM cycles, under the routing that is to be expected, with tiles of at most `tokens` rows.
+  double cycles(const Kernel& kernel, int tokens) const;
+
+  // A charge for the risk that one expert takes every row, and reads its weights again for each small tile.
+  double hot_expert_cycles(const Kernel& kernel) const;
+
+ private:
+  double tiles_per_group(double limit) const;
+  double waves(double tiles, bool is_cut, bool can_halve) const;
+  double slices(const Kernel& kernel) const;
+
+  const Problem& problem_;
+  const Costs& costs_;
+  double per_sm_;
+  double cycles_per_byte_;
+  // Group sizes live on the device, so these are what is to be expected of them.
+  double rows_;
+  double active_groups_;
+  double mean_rows_;  // of an active group
+  double spread_;     // the standard deviation of those rows
+};
+
+}  // namespace g8::sm90

@@ -1,0 +1,132 @@
+// The Hopper kernels that kernels.def lists, and the shared memory that each one needs.
+#pragma once
+
+#include "core/schedule.h"
+#include "core/tile_config.h"
+
+namespace g8::sm90 {
+
+inline constexpr int kMmaRows = 64;                 // of one warpgroup's wgmma
+inline constexpr int kSliceBytes = 128;             // one swizzled row of an operand
+inline constexpr int kExpandedK = kSliceBytes / 2;  // the bfloat16 elements in such a row
+inline constexpr int kMaxStages = 8;
+inline constexpr int kLineBytes = 128;  // of L2
+
+constexpr int warpgroups(const TileConfig& tile) { return ceil_div(tile.features, kMmaRows); }
+
+// Rows of x in one TMA load.
+constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 16 ? 16 : 8; }
+
+// The scale words that an operand has for each 128 of K in a stage.
+enum class StageScales { kNone, kOne, kEachRow };
+
+enum class MainloopId {
+#define G8_SM90_MAINLOOP(id, ...) id,
+#include "core/kernels.def"
+};
+
+struct MainloopInfo {
+  Scaling scaling;
+  StageScales token_scales;
+  StageScales weight_scales;
+  bool tokens_on_rows;  // tokens take the wgmma's 64-row side, where weights usually are
+  bool expands_tokens;  // a pass before the GEMM turns x into bfloat16
+};
+
+inline constexpr MainloopInfo kMainloops[] = {
+#define G8_SM90_MAINLOOP(id, scaling, token_scales, weight_scales, ...) \
+  {Scaling::scaling, StageScales::token_scales, StageScales::weight_scales, __VA_ARGS__},
+#include "core/kernels.def"
+};
+
+// What one pipeline stage holds: slices of weights, then slices of tokens, and apart from them the scales.
+struct StageShape {
+  int k;
+  int weight_slices;
+  int weight_slice_bytes;
+  int token_slices;
+  int token_slice_bytes;
+  int token_scale_words;   // for each weight slice
+  int weight_scale_words;  // likewise
+
+  constexpr int weight_bytes() const { return weight_slices * weight_slice_bytes; }
+  constexpr int operand_bytes() const { return weight_bytes() + token_slices * token_slice_bytes; }
+  constexpr int scale_bytes() const { return weight_slices * (token_scale_words + weight_scale_words) * 4; }
+};
+
+struct Kernel {
+  TileId tile_id;
+  GemmKind kind;
+  MainloopId mainloop_id;
+  TokenLoader token_loader;
+
+  constexpr const TileConfig& tile() const { return kTiles[tile_id]; }
+  constexpr const MainloopInfo& mainloop() const { return kMainloops[static_cast<int>(mainloop_id)]; }
+
+  // The mainloop is compiled for each multiple of this many tokens.
+  constexpr int token_step() const {
+    return kind == GemmKind::kWgrad || mainloop().tokens_on_rows ? kMmaRows : smaller(token_box(tile()), 16);
+  }
+
+  constexpr StageShape stage() const {
+    const int k = tile().tile_k / (mainloop().expands_tokens ? 2 : 1), weight_k = smaller(k, kSliceBytes);
+    // A single scale is padded, so that the next slice's stay 16-byte aligned.
+    const auto words = [](StageScales scales, int rows) {
+      return scales == StageScales::kEachRow ? round_up(rows, 16) : scales == StageScales::kOne ? 4 : 0;
+    };
+    return {k,
+            k / weight_k,
+            tile().features * weight_k,
+            tile().tile_k / kSliceBytes,
+            tile().tokens * kSliceBytes,
+            words(mainloop().token_scales, tile().tokens),
+            words(mainloop().weight_scales, tile().features)};
+  }
+};
+
+inline constexpr Kernel kKernels[] = {
+#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader) \
+  {tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader},
+#include "core/kernels.def"
+};
+
+// Its place in kKernels.
+int index_of(const Kernel& kernel);
+
+// Null if kernels.def lists none.
+const Kernel* find_kernel(TileId tile, const Problem& problem);
+
+// Tiles whose TileInfo can wait in shared memory. Small tiles may be only one stage long, so they queue more.
+constexpr int queued_tiles(const TileConfig& tile) { return warpgroups(tile) > 1 ? 2 : 4; }
+
+// Room for the barriers and the queue of TileInfo.
+constexpr int control_bytes(const TileConfig& tile) {
+  return 448 + queued_tiles(tile) * (32 + 4 * (tile.tokens + 2 * tile.features));
+}
+
+// Byte offsets into a block's shared memory. The operand stages come first.
+struct SharedLayout {
+  int stages;
+  int staging;
+  int scales;
+  int control;
+  int table;
+  int bytes;
+};
+
+// Fits as many stages as `budget` bytes leave beside the group table.
+constexpr SharedLayout shared_layout(const Kernel& kernel, int groups, int budget) {
+  const StageShape stage = kernel.stage();
+  const int staging_bytes = kernel.tile().staged_tokens * kernel.tile().features * 2;
+  const int spare = budget - staging_bytes - control_bytes(kernel.tile()) - table_bytes(groups);
+  SharedLayout layout{};
+  layout.stages = smaller(kMaxStages, spare / (stage.operand_bytes() + stage.scale_bytes()));
+  layout.staging = layout.stages * stage.operand_bytes();
+  layout.scales = layout.staging + staging_bytes;
+  layout.control = layout.scales + layout.stages * stage.scale_bytes();
+  layout.table = layout.control + control_bytes(kernel.tile());
+  layout.bytes = layout.table + table_bytes(groups);
+  return layout;
+}
+
+}  // namespace g8::sm90

@@ -1,0 +1,74 @@
+#include "core/sm90/variants.h"
+
+#include <algorithm>
+
+namespace g8::sm90 {
+namespace {
+
+// Fewer bytes of copies than this stay in L2, and cost next to nothing.
+constexpr double kMinGatheredBytes = 8 << 20;
+// Gathering slows every tile of features a little, and saves the copies only once.
+constexpr double kMaxRowScaledFeatures = 2048, kMaxBlockScaledFeatures = 1280;
+
+// A masked call is planned for full slabs, which often hold only this many rows.
+constexpr int kSmallGroupRows = 32;
+constexpr double kMinMaskedSplitBytes = 100e6;  // of weights
+// Any other call with a small tile rarely has a group of more rows than this, so it can afford less for one.
+constexpr int kHotGroupRows = 128;
+constexpr double kMinHotSplitBytes = 600e6;
+
+constexpr int kMaxSharedTileRows = 32;
+
+}  // namespace
+
+std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
+                                   const Overrides& overrides) {
+  const double rows = problem.likely_rows(), copies = rows - tokens;
+  const double most_features =
+      is_row_scaled(problem.scaling) ? kMaxRowScaledFeatures : kMaxBlockScaledFeatures;
+  const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
+  if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
+
+  problem.token_loader = TokenLoader::kGather;
+  // No cluster gathers, so one that nobody asked for gives way to the same tile alone.
+  const bool drops_cluster = plain.tile == sm90_128x256_c2 && !plain.tuned && !overrides.tile;
+  const TileId tile = drops_cluster ? sm90_128x256 : plain.tile;
+  if (!find_kernel(tile, problem)) return std::nullopt;
+  return make_plan(problem, gpu, {tile, overrides.sm_limit, plain.schedule.tile_tokens});
+}
+
+std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, const Gpu& gpu,
+                                        const Overrides& overrides) {
+  if (!plan.kernel || problem.scaling != Scaling::kMx || knows_sizes(problem) || plan.tuned || overrides.tile)
+    return std::nullopt;
+  const auto divide = [](Plan& small, Plan& large, int rows) {
+    small.schedule.most_rows = rows;
+    large.schedule.least_rows = rows + 1;
+  };
+  const double weight_bytes = double(std::min(problem.groups, problem.likely_rows())) * problem.n * problem.k;
+  const bool is_masked = problem.grouping == Grouping::kMasked;
+  if (is_masked && warpgroups(plan.kernel->tile()) > 1 && weight_bytes >= kMinMaskedSplitBytes) {
+    Plan small = make_plan(problem, gpu, {sm90_64x16, overrides.sm_limit});
+    divide(small, plan, kSmallGroupRows);
+    return small;
+  }
+  const bool may_be_hot = !is_masked && problem.m > 2 * kHotGroupRows;
+  if (may_be_hot && !plan.kernel->mainloop().expands_tokens && weight_bytes >= kMinHotSplitBytes) {
+    Plan large = make_plan(problem, gpu, {sm90_128x256, overrides.sm_limit, kHotGroupRows});
+    divide(plan, large, kHotGroupRows);
+    return large;
+  }
+  return std::nullopt;
+}
+
+Overrides layer_overrides(const Problem& up, const Problem& down, const Gpu& gpu, Overrides overrides) {
+  if (gpu.architecture != Architecture::kSm90 || overrides.tile || up.m > kMaxSharedTileRows)
+    return overrides;
+  const Plan first = make_plan(up, gpu, overrides), second = make_plan(down, gpu, overrides);
+  const bool differ_in_features =
+      first.tile != second.tile && kTiles[first.tile].tokens == kTiles[second.tile].tokens;
+  if (differ_in_features && !first.tuned && !second.tuned) overrides.tile = sm90_64x16;
+  return overrides;
+}
+
+}  // namespace g8::sm90

@@ -1,0 +1,23 @@
+// Departures from a Hopper plan, each for a kind of call that the plan alone would serve badly.
+#pragma once
+
+#include "core/planner.h"
+
+namespace g8::sm90 {
+
+// For a problem whose rows are copies of `tokens` rows: a plan that gathers them in the GEMM, if there is a
+// kernel for that and it beats writing the copies. `plain` is the plan that reads the copies.
+std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
+                                   const Overrides& overrides);
+
+// Exact MXFP8 has no tile that suits both small groups and large ones, and only the device knows which it
+// has. Where a second launch is small beside the call, this gives a plan for the sizes that `plan` is slow
+// on, and takes those from `plan`.
+std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, const Gpu& gpu,
+                                        const Overrides& overrides);
+
+// The overrides for a layer's two GEMMs. At a few tokens, fetching a second kernel's code takes longer than
+// its better tile saves, so both then take one tile.
+Overrides layer_overrides(const Problem& up, const Problem& down, const Gpu& gpu, Overrides overrides);
+
+}  // namespace g8::sm90

@@ -1,0 +1,63 @@
+// The GEMM kernels' entry points.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/planner.h"
+#include "kernels/common/views.h"
+
+namespace g8 {
+
+inline constexpr int64_t kMaxGatheredBytes = int64_t{kVectorBytes} << 32;
+
+struct GemmArgs {
+  Problem problem;
+  GroupsView groups;
+  InputView x;  // [M, K] e4m3, or the output of expand_mx where the plan asks for it
+  InputView w;  // [G, N, K] e4m3
+  InputFactors x_scale;
+  InputFactors w_scale;
+  InputFactors bias;  // [G, N], or null
+  Dtype bias_dtype;
+  OutputView out;  // [M, N]
+  Dtype out_dtype;
+  bool zero_unused_rows;
+  // For a weight gradient, x is [M / G, padded_k] and w is [N, padded_k], and extents divide their
+  // columns.
+  const GroupExtent* extents = nullptr;
+  int padded_k = 0;
+  bool w_scale_is_blocked = false;  // Blackwell only
+  // For TokenLoader::kGather, row i of the problem is row slot_of_row[i] / picks of x. K must be a multiple
+  // of kVectorBytes, x must span under kMaxGatheredBytes, and x_scale still has one entry for each row of the
+  // problem.
+  const int* slot_of_row = nullptr;
+  int picks = 1;
+  // For a layer, two things that let the kernel start on its weights before the earlier kernels have
+  // finished: that none of those writes them, and the final ids that the groups come from, if the groups are
+  // not final.
+  bool weights_are_final = false;
+  ExpertIds expert_ids;
+
+  // The length of the operands' rows.
+  G8_HOST_DEVICE int stored_k() const { return problem.is_wgrad() ? padded_k : problem.k; }
+};
+
+namespace sm90 {
+
+// Instantiated once for each G8_SM90_KERNEL in core/kernels.def.
+template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader>
+void launch_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream);
+
+struct ExpandArgs {
+  InputView x;
+  InputFactors scale;
+  int columns;
+  GroupsView groups;
+  OutputView expanded;  // rows of round_up(columns, kExpandedK)
+};
+
+// Writes the MX rows that belong to a group as bfloat16, in the order that MainloopId::kMxExpanded reads.
+void expand_mx(const ExpandArgs& args, cudaStream_t stream);
+
+}  // namespace sm90
+}  // namespace g8

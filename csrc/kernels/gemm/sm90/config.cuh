@@ -1,0 +1,83 @@
+// Compile-time facts about one line of kernels.def, and the parameters that its kernel is launched with.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/gemm/gemm.h"
+
+namespace g8::sm90 {
+
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kStoreBoxRows = 16;
+
+struct Params {
+  CUtensorMap x_map;  // set only for TokenLoader::kTma
+  CUtensorMap w_map;
+  CUtensorMap out_map;  // set only if `stores_boxes`
+  GemmArgs args;
+  Schedule schedule;
+  SharedLayout shared;
+  int preloaded_stages;  // whose weights are loaded before the earlier kernels have finished
+  bool guesses;          // see scheduler.cuh
+  bool staged;           // the output leaves through shared memory
+  bool stores_boxes;     // it is also aligned to vectors, so TMA can store it
+  bool stores_pairs;     // it is at least aligned to pairs of elements
+};
+
+template <TileId kTileId, GemmKind kKind, MainloopId kMainloopId, TokenLoader kLoader>
+struct Config {
+  static constexpr Kernel kKernel{kTileId, kKind, kMainloopId, kLoader};
+  static constexpr TileConfig kTile = kKernel.tile();
+  static constexpr MainloopInfo kInfo = kKernel.mainloop();
+  static constexpr StageShape kStage = kKernel.stage();
+
+  static constexpr bool kWgrad = kKind == GemmKind::kWgrad;
+  static constexpr MainloopId kMainloop = kMainloopId;
+  static constexpr TokenLoader kTokenLoader = kLoader;
+  static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
+  static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
+  static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales rows
+  static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx;
+  static constexpr int kWeightScaleRows = kInfo.weight_scales == StageScales::kEachRow ? kTile.features : 1;
+
+  static constexpr int kFeatures = kTile.features;
+  static constexpr int kTokens = kTile.tokens;
+  static constexpr int kTokenStep = kKernel.token_step();
+  static constexpr int kTokenBox = token_box(kTile);
+  static constexpr int kCluster = kTile.cluster;
+  static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
+  static constexpr int kStagedTokens = kTile.staged_tokens;
+  // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
+  // that hold adjacent features, and registers that the blockwise weight gradient does not have.
+  static constexpr bool kStagesOddRows = kTokensOnRows || kMainloopId == MainloopId::kBlockWgrad;
+  static constexpr int kQueuedTiles = queued_tiles(kTile);
+  static constexpr int kControlBytes = control_bytes(kTile);
+
+  static constexpr int kStageK = kStage.k;
+  static constexpr int kWeightSlices = kStage.weight_slices;
+  static constexpr int kWeightSliceK = kStageK / kWeightSlices;
+  static constexpr int kWeightSliceBytes = kStage.weight_slice_bytes;
+  static constexpr int kWeightBytes = kStage.weight_bytes();
+  static constexpr int kTokenSlices = kStage.token_slices;
+  static constexpr int kTokenSliceK = kStageK / kTokenSlices;
+  static constexpr int kTokenSliceBytes = kStage.token_slice_bytes;
+  static constexpr int kOperandBytes = kStage.operand_bytes();
+  static constexpr int kTokenScaleWords = kStage.token_scale_words;
+  static constexpr int kSliceScaleWords = kStage.token_scale_words + kStage.weight_scale_words;
+
+  static constexpr int kWarpgroups = warpgroups(kTile);
+  static constexpr int kConsumerThreads = kWarpgroups * kWarpgroup;
+  // Two consumer warpgroups need the other warps' registers, which change hands a warpgroup at a time.
+  static constexpr bool kMovesRegisters = kWarpgroups > 1;
+  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
+
+  static_assert(kFeatures <= kBlockwiseBlock && kBlockwiseBlock % kFeatures == 0,
+                "a tile must lie within one block of blockwise weight scales");
+  static_assert(kTokenSlices * kTokenSliceBytes >= (kMmaRows - kFeatures) * kSliceBytes,
+                "the MMA rows that a tile of few features does not fill must still lie inside its stage");
+  static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),
+                "staging holds whole store boxes, and needs the storing warps of a two-warpgroup tile");
+};
+
+}  // namespace g8::sm90

@@ -1,0 +1,103 @@
+// The epilogue of tiles whose tokens take the wgmma's 64-row side. TokenRuns gives their accumulators' order.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/gemm/sm90/epilogue/staging.cuh"
+
+namespace g8::sm90 {
+
+// Transposes the 8x8 matrix that a warp holds, two elements to a lane. movmatrix moves 16 bits of each at a
+// time.
+__device__ __forceinline__ float2 transpose_8x8(float2 values) {
+  const uint32_t x = __float_as_uint(values.x), y = __float_as_uint(values.y);
+  uint32_t low = __byte_perm(x, y, 0x5410), high = __byte_perm(x, y, 0x7632);
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(low));
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(high));
+  return {__uint_as_float(__byte_perm(low, high, 0x5410)), __uint_as_float(__byte_perm(low, high, 0x7632))};
+}
+
+template <class C>
+class TokenRowsEpilogue {
+  using Runs = TokenRuns<C>;
+
+ public:
+  __device__ TokenRowsEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment,
+                               const float* acc)
+      : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {}
+
+  // Transposes first, so that each store of a warp writes runs of adjacent elements, however they are
+  // aligned.
+  template <class Out>
+  __device__ __forceinline__ void store_direct() const {
+    const OutputView& out = params_.args.out;
+    const int own_feature = tile_.feature + fragment_.row % 8,
+              features = params_.args.problem.n - own_feature;
+    const Biases biases = load_biases();
+#pragma unroll
+    for (int i = 0; i < 2 * Runs::kCount; ++i) {
+      const int run = i / 2, half = i % 2, first = run * Runs::kStride + fragment_.row / 8 * 8 + 8 * half;
+      if (first >= tile_.rows) break;
+      const int token = first + fragment_.column;
+      Out* target = static_cast<Out*>(out.data) + (tile_.row + token) * out.row_stride + own_feature;
+#pragma unroll
+      for (int feature = 0; feature < C::kFeatures; feature += 8) {
+        const float2 values = transpose_8x8(finish(run, feature, half, biases.of[feature / 8]));
+        if (feature < features && token < tile_.rows) target[feature] = Out(values.x);
+        if (feature < features && token + 1 < tile_.rows) target[out.row_stride + feature] = Out(values.y);
+      }
+    }
+  }
+
+  // A warp's 16 tokens are exactly a box high.
+  template <class Out>
+  __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {
+    const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x % kWarpgroup / kWarp);
+    const int rows = uniform(tile_.rows);
+    const Biases biases = load_biases();
+#pragma unroll
+    for (int run = 0; run < Runs::kCount; ++run) {
+      const int first_box = run * 8 + warp * 2;
+      if (Staging<C>::first_token(fragment_.warpgroup, first_box) >= rows) break;
+      const auto packed = [&](int first, int half) {
+        return pack<Out>(finish(run, first, half, biases.of[first / 8]));
+      };
+#pragma unroll
+      for (int feature = 0; feature < C::kFeatures; feature += 16) {
+        cute::SM90_U32x4_STSM_N::copy(
+            packed(feature, 0), packed(feature, 1), packed(feature + 8, 0), packed(feature + 8, 1),
+            staging.at(first_box + feature / kMmaRows, lane % 16, feature % kMmaRows / 8 + lane / 16));
+      }
+    }
+  }
+
+ private:
+  struct Biases {
+    float2 of[C::kFeatures / 8];
+  };
+
+  // A load cannot pass a store, so all are done first.
+  __device__ __forceinline__ Biases load_biases() const {
+    Biases biases;
+#pragma unroll
+    for (int i = 0; i < C::kFeatures / 8; ++i)
+      biases.of[i] = *reinterpret_cast<const float2*>(info_.bias + 8 * i + fragment_.column);
+    return biases;
+  }
+
+  // Final values of two adjacent features, from the 8 that start at `feature`, for one of the thread's
+  // tokens.
+  __device__ __forceinline__ float2 finish(int run, int feature, int half, float2 biases) const {
+    const float* pair = acc_ + run * Runs::kRegisters + feature / 2 + 2 * half;
+    return {pair[0] + biases.x, pair[1] + biases.y};
+  }
+
+  const Params& params_;
+  const TileInfo<C>& info_;
+  const Tile tile_;
+  const Fragment& fragment_;
+  const float* acc_;
+};
+
+}  // namespace g8::sm90

@@ -1,0 +1,95 @@
+// The epilogue of tiles whose weights take the wgmma's 64-row side. wgmma.cuh gives their accumulators'
+// order.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/gemm/sm90/epilogue/staging.cuh"
+
+namespace g8::sm90 {
+
+template <class C>
+class WeightRowsEpilogue {
+ public:
+  __device__ WeightRowsEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment,
+                                const float* acc)
+      : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = fragment.row % C::kFeatures + 8 * half;
+      if constexpr (!C::kHasStageScales) weight_scales_[half] = info.weight_scales[row];
+      bias_[half] = info.bias[row];
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void store_direct() const {
+    const OutputView& out = params_.args.out;
+    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - fragment_.row;
+    const int rows = tile_.rows - fragment_.column;
+    Out* target = static_cast<Out*>(out.data) + (tile_.row + fragment_.column) * out.row_stride +
+                  tile_.feature + fragment_.row;
+#pragma unroll
+    for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
+      if (token >= tile_.rows) break;
+      const float4 scales = token_scales(token);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 values = finish(token, half, scales);
+        if (8 * half < features && token < rows) target[8 * half] = Out(values.x);
+        if (8 * half < features && token + 1 < rows) target[out.row_stride + 8 * half] = Out(values.y);
+      }
+    }
+  }
+
+  // Transposes into shared memory.
+  template <class Out>
+  __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
+    // A load cannot pass a store to shared memory, so each box's scales are asked for well ahead.
+    constexpr int kAhead = 4;
+    float4 scales[Staging<C>::kBoxes];
+#pragma unroll
+    for (int box = 0; box < kAhead; ++box) scales[box] = token_scales(box * kStoreBoxRows);
+#pragma unroll
+    for (int box = 0; box < Staging<C>::kBoxes; ++box) {
+      const int token = box * kStoreBoxRows;
+      if (box % 2 == 0 && token >= tile_.rows) break;
+      if (box + kAhead < Staging<C>::kBoxes)
+        scales[box + kAhead] = token_scales(token + kAhead * kStoreBoxRows);
+      const auto packed = [&](int first, int half) { return pack<Out>(finish(first, half, scales[box])); };
+      cute::SM90_U16x8_STSM_T::copy(packed(token, 0), packed(token, 1), packed(token + 8, 0),
+                                    packed(token + 8, 1),
+                                    staging.at(box, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2));
+    }
+  }
+
+ private:
+  // Of the thread's four tokens among the 16 that `token` is in.
+  __device__ __forceinline__ float4 token_scales(int token) const {
+    if constexpr (C::kHasStageScales) return {};
+    return *reinterpret_cast<const float4*>(info_.token_scales + token / 16 * 16 + fragment_.column * 2);
+  }
+
+  // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
+  __device__ __forceinline__ float2 finish(int token, int half, float4 scales) const {
+    const float* pair = acc_ + token / 2 + 2 * half;
+    if constexpr (!C::kHasStageScales) {
+      return {fmaf(pair[0] * weight_scales_[half], token % 16 ? scales.z : scales.x, bias_[half]),
+              fmaf(pair[1] * weight_scales_[half], token % 16 ? scales.w : scales.y, bias_[half])};
+    } else {
+      return {pair[0] + bias_[half], pair[1] + bias_[half]};
+    }
+  }
+
+  const Params& params_;
+  const TileInfo<C>& info_;
+  const Tile tile_;
+  const Fragment& fragment_;
+  const float* acc_;
+  float weight_scales_[2];
+  float bias_[2];
+};
+
+}  // namespace g8::sm90

@@ -1,0 +1,62 @@
+// The host side of a kernel. The build includes this in one generated file for each unit of kernels.def.
+#pragma once
+
+#include "kernels/gemm/sm90/kernel.cuh"
+#include "kernels/gemm/sm90/tensor_map.h"
+
+namespace g8::sm90 {
+
+template <class C>
+CUtensorMap make_x_map(const GemmArgs& args) {
+  constexpr bool kExpanded = C::kTokenElementBytes > 1;
+  const int rows = C::kWgrad ? args.problem.m / args.problem.groups : args.problem.m;
+  const int columns = kExpanded ? round_up(args.stored_k(), kExpandedK) : args.stored_k();
+  // Fetching two lines at a time helps a short K, but costs up to 7% where rows start inside a line.
+  const bool is_ragged = !C::kWgrad && !kExpanded && args.x.row_stride % kLineBytes;
+  return make_tensor_map(args.x.data, C::kTokenElementBytes,
+                         {{columns, 1, C::kTokenSliceK}, {rows, args.x.row_stride, C::kTokenBox}},
+                         is_ragged ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
+template <class C>
+Params make_params(const GemmArgs& args, const Plan& plan) {
+  const Problem& problem = args.problem;
+  Params params{};
+  params.args = args;
+  params.schedule = plan.schedule;
+  params.shared = plan.shared;
+  params.guesses = plan.overlap;
+  // Several tiles may be preloaded, but a wrong guess drops only one, so this needs a guess that is certain.
+  const bool is_certain = args.groups.is_final || args.expert_ids.slots > 0;
+  params.preloaded_stages = args.weights_are_final && is_certain ? plan.shared.stages : 0;
+  if constexpr (C::kTokenLoader == TokenLoader::kTma) params.x_map = make_x_map<C>(args);
+  params.w_map = make_tensor_map(args.w.data, 1,
+                                 {{args.stored_k(), 1, C::kWeightSliceK},
+                                  {problem.n, args.w.row_stride, C::kFeatures},
+                                  {C::kWgrad ? 1 : problem.groups, args.w.group_stride, 1}});
+  const int64_t out_bytes = (args.out.row_stride | problem.n) * 2;
+  params.stores_pairs = is_aligned(args.out.data, out_bytes, 4);
+  params.staged =
+      C::kStagedTokens > 0 && args.out_dtype != Dtype::kFloat32 && (params.stores_pairs || C::kStagesOddRows);
+  params.stores_boxes = params.staged && is_aligned(args.out.data, out_bytes);
+  if (params.stores_boxes) {
+    params.out_map = make_tensor_map(
+        args.out.data, 2, {{problem.n, 1, kMmaRows}, {problem.m, args.out.row_stride, kStoreBoxRows}});
+  }
+  return params;
+}
+
+template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader>
+void launch_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
+  using C = Config<kTile, kKind, kMainloop, kTokenLoader>;
+  allow_all_shared_memory<grouped_gemm<C>>();
+  launch(grouped_gemm<C>, {plan.blocks, C::kThreads, plan.shared.bytes, C::kCluster, plan.overlap}, stream,
+         make_params<C>(args, plan));
+}
+
+}  // namespace g8::sm90
+
+#define G8_INSTANTIATE(unit, tile, kind, mainloop, token_loader)                                           \
+  template void g8::sm90::launch_gemm<g8::tile, g8::GemmKind::kind, g8::sm90::MainloopId::mainloop,        \
+                                      g8::TokenLoader::token_loader>(const g8::GemmArgs&, const g8::Plan&, \
+                                                                     cudaStream_t);

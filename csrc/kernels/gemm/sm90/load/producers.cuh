@@ -1,0 +1,100 @@
+// The two producer warps. The TMA warp loads operands, and the scale warp loads scales, biases and TileInfo.
+#pragma once
+
+#include "kernels/gemm/sm90/epilogue/staging.cuh"
+#include "kernels/gemm/sm90/load/scales.cuh"
+#include "kernels/gemm/sm90/load/weights.cuh"
+#include "kernels/gemm/sm90/scheduler.cuh"
+
+namespace g8::sm90 {
+
+template <class C>
+struct Producers {
+  static constexpr bool kScaleWarpFillsStages = C::kHasStageScales || Tokens<C>::kCopies;
+  // On a stage's full barrier: the thread that starts TMA, and each lane of a warp that copies.
+  static constexpr int kStageArrivals = 1 + kWarp * (Tokens<C>::kCopies + kScaleWarpFillsStages);
+
+  __device__ __forceinline__ static void run_tma_warp(const Params& params, Pipeline<C> pipeline,
+                                                      const Scheduler<C>& scheduler) {
+    const auto start_stage = [](const Pipeline<C>& stage, const Weights<C>& weights, const Tokens<C>& tokens,
+                                int k) {
+      stage.full().arrive_and_expect_tx(C::kWeightBytes + tokens.tma_bytes());
+      weights.start_tma(stage, k);
+    };
+    int preloaded = 0;  // stages that have their weights, and still need their tokens
+    const auto preload = [&](const Tile& tile) {
+      Pipeline<C> stage = pipeline;
+#pragma unroll 1
+      for (int k = 0; k < tile.k && preloaded < params.preloaded_stages; k += C::kStageK) {
+        stage.move_to(preloaded++);
+        if (cute::elect_one_sync())
+          start_stage(stage, Weights<C>(params, tile), Tokens<C>(params, tile, 0), k);
+        __syncwarp();
+      }
+      return preloaded < params.preloaded_stages;
+    };
+    scheduler.produce(preload, [&](const Tile& tile) {
+      const Weights<C> weights(params, tile);
+      const Tokens<C> tokens(params, tile, 0);
+#pragma unroll 1
+      for (int k = tile.first_k; k < tile.first_k + tile.k; k += C::kStageK) {
+        const bool has_weights = Scheduler<C>::kCanPreload && preloaded > 0;
+        preloaded -= has_weights;
+        pipeline.wait_empty();
+        if (cute::elect_one_sync()) {
+          if (!has_weights) start_stage(pipeline, weights, tokens, k);
+          tokens.start_tma(pipeline, k);
+        }
+        __syncwarp();
+        if constexpr (Tokens<C>::kCopies) {
+          tokens.start_copies(pipeline, k);
+          arrive_after_copies(pipeline.full());
+        }
+        pipeline.advance();
+      }
+      if (Staging<C>::borrows_stage(params, tile.rows))
+        pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
+    });
+    if constexpr (Tokens<C>::kCopies) wait_for_copies();
+  }
+
+  __device__ __forceinline__ static void run_scale_warp(const Params& params, Pipeline<C> pipeline,
+                                                        const Scheduler<C>& scheduler) {
+    Control<C>& control = pipeline.control();
+    RingCursor queue;
+    int prefetched = 0;
+    const auto prefetch = [&](const Tile& tile) {
+      prefetch_weight_scales<C>(params.args, tile);
+      return ++prefetched < C::kQueuedTiles;
+    };
+    scheduler.produce(prefetch, [&](const Tile& tile) {
+      control.info_empty[queue.index].wait(queue.phase ^ 1);
+      load_tile_info(params.args, control.infos[queue.index], tile);
+      arrive_after_copies_and_stores(control.info_full[queue.index]);
+      queue.advance(C::kQueuedTiles);
+      if constexpr (kScaleWarpFillsStages) fill_stages(params, pipeline, tile);
+    });
+    wait_for_copies();
+  }
+
+ private:
+  __device__ __forceinline__ static void fill_stages(const Params& params, Pipeline<C>& pipeline,
+                                                     const Tile& tile) {
+    const BlockScales<C> scales(params, tile);
+    const Tokens<C> tokens(params, tile, 1);
+#pragma unroll 1
+    for (int k = tile.first_k; k < tile.first_k + tile.k; k += C::kStageK) {
+      pipeline.wait_empty();
+      tokens.start_copies(pipeline, k);
+      if (scales.start_copies(pipeline, k)) {
+        arrive_after_copies(pipeline.full());
+      } else {
+        arrive_after_copies_and_stores(pipeline.full());
+      }
+      pipeline.advance();
+    }
+    if (Staging<C>::borrows_stage(params, tile.rows)) pipeline.lend(1);
+  }
+};
+
+}  // namespace g8::sm90

@@ -1,0 +1,175 @@
+// Loading scales and biases: once a tile into its TileInfo, or into each stage beside the operands.
+#pragma once
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/gemm/sm90/load/tokens.cuh"
+
+namespace g8::sm90 {
+
+// Fills in the tile and its bias and, where scales are per row, starts copying those. Waiting for them would
+// hold up the next tile, which matters when tiles are a stage or two long.
+template <class C>
+__device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>& info, const Tile& tile) {
+  const int lane = threadIdx.x % kWarp, features = min(C::kFeatures, args.problem.n - tile.feature);
+  const auto index = [&](const InputFactors& factors, int row) {
+    return tile.group * factors.group_stride + row * factors.row_stride;
+  };
+  if constexpr (!C::kHasStageScales) {
+    const auto copy = [&](auto target, const InputFactors& scales, int first, int count) {
+      const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
+#pragma unroll 1
+      for (int i = lane; i < count; i += kWarp, source += kWarp * scales.row_stride) {
+        if (C::kWgrad && tile.k <= 0) {
+          *target(i) = 0.0f;  // an empty group's were never written
+        } else {
+          copy_word_async(cute::cast_smem_ptr_to_uint(target(i)), source, sizeof(float));
+        }
+      }
+    };
+    copy([&](int i) { return info.token_scales + token_scale_position<C>(i); }, args.x_scale, tile.row,
+         tile.rows);
+    copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
+  }
+#pragma unroll 1
+  for (int i = lane; i < C::kFeatures; i += kWarp) {
+    if constexpr (C::kWgrad) {
+      info.bias[i] = tile.k < 0 ? NAN : 0.0f;  // bad offsets make the gradient NaN
+      continue;
+    }
+    const bool present = args.bias.data && i < features;
+    info.bias[i] =
+        present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
+  }
+  if (lane == 0) info.tile = tile;
+}
+
+// Asks L2 for the start of a tile's weight scales, which its first stage would otherwise wait for. A warp
+// calls it.
+template <class C>
+__device__ __forceinline__ void prefetch_weight_scales(const GemmArgs& args, const Tile& tile) {
+  constexpr int kRowsPerScale = C::kHasStageScales && C::kWeightScaleRows == 1 ? kBlockwiseBlock : 1;
+  const InputFactors& scales = args.w_scale;
+#pragma unroll
+  for (int row = threadIdx.x % kWarp; row < C::kFeatures; row += kWarp) {
+    const int feature = min(tile.feature + row, args.problem.n - 1);
+    const int64_t index = tile.group * scales.group_stride + feature / kRowsPerScale * scales.row_stride;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const uint8_t*>(scales.data) +
+                                                  index * (C::kHasByteScales ? 1 : 4)));
+  }
+}
+
+// One operand's scales within a tile. Each 128 of K has one word a row: a float32, or four e8m0 bytes.
+template <class C>
+class ScaleWords {
+  static constexpr bool kBytes = C::kHasByteScales;
+  static constexpr int kElementBytes = kBytes ? 1 : 4;
+  static constexpr int kWords = C::kWeightSlices;  // of a row, in one stage
+  static constexpr int kRowsPerPass = kWarp / kWords;
+
+ public:
+  __device__ ScaleWords(const InputFactors& scales, int group, int first_row, int k)
+      : scales_(scales),
+        base_(static_cast<const uint8_t*>(scales.data) +
+              (group * scales.group_stride + first_row * scales.row_stride) * kElementBytes),
+        row_bytes_(ceil_div(k, kBytes ? kMxBlock : kBlockwiseBlock) * kElementBytes),
+        whole_words_(scales.k_stride == 1 && is_aligned(base_, scales.row_stride, 4)) {}
+
+  // Whether cp.async can load the stage that starts at `k`. It fetches a whole word even to keep part of it,
+  // and a row's last word may end where the tensor does.
+  __device__ bool is_async(int k) const {
+    return !kBytes || (whole_words_ && (row_bytes_ % 4 == 0 || (k / kSliceBytes + kWords) * 4 <= row_bytes_));
+  }
+
+  // Copies that stage's words of `rows` (at most kRows) rows to target(word, row).
+  template <int kRows, class Target>
+  __device__ __forceinline__ void copy(int rows, int k, Target target) const {
+    constexpr int kPasses = ceil_div(kRows, kRowsPerPass);
+    const int lane = threadIdx.x % kWarp, word = lane % kWords, first_row = lane / kWords;
+    const int first_byte = (k / kSliceBytes + word) * 4;
+    const int bytes = !kBytes && kWords == 1 ? 4 : max(0, min(4, row_bytes_ - first_byte));
+    const int64_t row_pitch = scales_.row_stride * kElementBytes;
+    const uint8_t* source = base_ + first_row * row_pitch + (bytes ? first_byte * scales_.k_stride : 0);
+    // The blockwise quantizer's order. Constant offsets spare the issue slots that the consumers need.
+    if (!kBytes && kWords == 1 && kRows > 1 && scales_.row_stride == 1) {
+      uint32_t address = cute::cast_smem_ptr_to_uint(target(word, first_row));
+      asm volatile("" : "+r"(address));  // or the compiler works it out again for each copy
+#pragma unroll
+      for (int row = 0; row < kRows; row += kRowsPerPass) {
+        if (row < rows - first_row) copy_word_async(address + row * 4, source + row * 4, bytes);
+      }
+    } else if (is_async(k)) {
+#pragma unroll(kBytes ? 4 : 1)
+      for (int pass = 0; pass < kPasses; ++pass, source += kRowsPerPass * row_pitch) {
+        const int row = first_row + pass * kRowsPerPass;
+        if (row >= rows) continue;
+        const uint32_t address = cute::cast_smem_ptr_to_uint(target(word, row));
+        kBytes ? copy_word_of_line_async(address, source, bytes) : copy_word_async(address, source, bytes);
+      }
+    } else if constexpr (kBytes) {
+      // Byte by byte, with every load started before any is used, so that a stage waits for memory once.
+      // A stage of under 128 loads only its own part of the word.
+      constexpr int kUsed = C::kWeightSliceK / kMxBlock;
+      const int skipped = kUsed < 4 ? k / kMxBlock % 4 : 0;
+      uint32_t loaded[kPasses][kUsed] = {};
+      source += skipped * scales_.k_stride;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass, source += kRowsPerPass * row_pitch) {
+#pragma unroll
+        for (int i = 0; i < kUsed; ++i) {
+          if (first_row + pass * kRowsPerPass < rows && skipped + i < bytes)
+            loaded[pass][i] = source[i * scales_.k_stride];
+        }
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        uint32_t value = 0;
+#pragma unroll
+        for (int i = 0; i < kUsed; ++i) value |= loaded[pass][i] << 8 * i;
+        const int row = first_row + pass * kRowsPerPass;
+        if (row < rows) *target(word, row) = value << 8 * skipped;
+      }
+    }
+  }
+
+ private:
+  const InputFactors& scales_;
+  const uint8_t* base_;
+  int row_bytes_;
+  bool whole_words_;
+};
+
+// The scales that go into each of a tile's stages, if any do.
+template <class C>
+class BlockScales {
+ public:
+  __device__ __forceinline__ BlockScales(const Params& params, const Tile& tile)
+      : tokens_(params.args.x_scale, tile.group, first_x_row<C>(params, tile), params.args.stored_k()),
+        weights_(params.args.w_scale, tile.group,
+                 C::kWeightScaleRows > 1 ? tile.feature : tile.feature / kBlockwiseBlock,
+                 params.args.stored_k()),
+        token_rows_(tile.rows),
+        weight_rows_(min(C::kWeightScaleRows, params.args.problem.n - tile.feature)) {}
+
+  // A whole warp calls this. Returns false if some scales were stored without cp.async.
+  __device__ __forceinline__ bool start_copies(const Pipeline<C>& pipeline, int k) const {
+    bool is_async = true;
+    if constexpr (C::kHasStageScales) {
+      weights_.template copy<C::kWeightScaleRows>(
+          weight_rows_, k, [&](int slice, int row) { return pipeline.weight_scales(slice) + row; });
+      is_async = weights_.is_async(k);
+    }
+    if constexpr (C::kTokenScaleWords > 0) {
+      tokens_.template copy<C::kTokens>(token_rows_, k, [&](int slice, int row) {
+        return pipeline.token_scales(slice) + token_scale_position<C>(row);
+      });
+      is_async = is_async && tokens_.is_async(k);
+    }
+    return is_async;
+  }
+
+ private:
+  const ScaleWords<C> tokens_, weights_;
+  int token_rows_, weight_rows_;
+};
+
+}  // namespace g8::sm90

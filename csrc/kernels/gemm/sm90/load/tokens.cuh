@@ -1,0 +1,137 @@
+// The token loaders, which bring a tile's rows of x into each stage.
+//
+// Both producer warps make one for each tile. For each stage, one thread of warp 0 calls start_tma, which
+// brings tma_bytes(). If kCopies, every lane of both warps also calls start_copies and arrives after its
+// copies.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/gemm/sm90/load/async_copy.cuh"
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace g8::sm90 {
+
+// A weight gradient's groups have their own rows of the output, but all read the same rows of x.
+template <class C>
+__device__ __forceinline__ int first_x_row(const Params& params, const Tile& tile) {
+  return tile.row - (C::kWgrad ? tile.group * params.schedule.slab_rows : 0);
+}
+
+template <class C, TokenLoader = C::kTokenLoader>
+class Tokens;
+
+// A box may take in a neighbouring group's rows, whose results are never stored. In a cluster, the blocks
+// take turns at the boxes and multicast them.
+template <class C>
+class Tokens<C, TokenLoader::kTma> {
+  static constexpr int kBoxBytes = C::kTokenBox * kSliceBytes;
+
+ public:
+  static constexpr bool kCopies = false;
+
+  __device__ Tokens(const Params& params, const Tile& tile, int)
+      : map_(params.x_map),
+        boxes_(ceil_div(tile.rows, C::kTokenBox)),
+        first_row_(first_x_row<C>(params, tile)) {}
+
+  __device__ static void prefetch_descriptor(const Params& params) {
+    cute::prefetch_tma_descriptor(&params.x_map);
+  }
+  __device__ int tma_bytes() const { return C::kTokenSlices * boxes_ * kBoxBytes; }
+
+  __device__ __forceinline__ void start_tma(const Pipeline<C>& pipeline, int k) const {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    uint64_t* barrier = address_of(pipeline.full());
+#pragma unroll
+    for (int first_box = 0; first_box < C::kTokens / C::kTokenBox; first_box += C::kCluster) {
+      const int box = first_box + blockIdx.x % C::kCluster;
+      if (box >= boxes_) break;
+#pragma unroll
+      for (int slice = 0; slice < C::kTokenSlices; ++slice) {
+        uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
+        const int column = k + slice * C::kTokenSliceK, row = first_row_ + box * C::kTokenBox;
+        if constexpr (C::kCluster > 1) {
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map_, barrier, (1 << C::kCluster) - 1, kHint, target,
+                                                 column, row);
+        } else {
+          cute::SM90_TMA_LOAD_2D::copy(&map_, barrier, kHint, target, column, row);
+        }
+      }
+    }
+  }
+
+  __device__ void start_copies(const Pipeline<C>&, int) const {}
+
+ private:
+  const CUtensorMap& map_;
+  int boxes_;
+  int first_row_;
+};
+
+// Reads each row from its token, so that an expert layer needs no sorted copy of x. Hopper's TMA cannot
+// gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would.
+template <class C>
+class Tokens<C, TokenLoader::kGather> {
+  static constexpr int kRuns = C::kTokens / (2 * kWarp);
+  static constexpr int kRowLanes = kSliceBytes / kVectorBytes;
+  static constexpr int kRowsAtOnce = kWarp / kRowLanes;
+  static_assert(kRuns > 0 && C::kCluster == 1 && C::kTokenElementBytes == 1 && !C::kWgrad);
+
+ public:
+  static constexpr bool kCopies = true;
+
+  __device__ __forceinline__ Tokens(const Params& params, const Tile& tile, int warp)
+      : args_(params.args), first_row_(warp * kWarp), rows_(tile.rows - first_row_) {
+    // The eight lanes that copy a row hold the starts of their eight rows between them. Rows past the tile's
+    // end repeat its last, so that no copy needs a test.
+    const int own_row = threadIdx.x % kRowLanes * kRowsAtOnce + threadIdx.x % kWarp / kRowLanes;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = min(first_row_ + run * 2 * kWarp + own_row, tile.rows - 1);
+      starts_[run] = max(args_.slot_of_row[tile.row + max(row, 0)], 0);
+    }
+#pragma unroll
+    for (uint32_t& start : starts_)
+      start = start / args_.picks * static_cast<uint32_t>(args_.x.row_stride / kVectorBytes);
+  }
+
+  __device__ static void prefetch_descriptor(const Params&) {}
+  __device__ int tma_bytes() const { return 0; }
+  __device__ void start_tma(const Pipeline<C>&, int) const {}
+
+  __device__ __forceinline__ void start_copies(const Pipeline<C>& pipeline, int k) const {
+    const int vector = threadIdx.x % kRowLanes, own_row = threadIdx.x % kWarp / kRowLanes;
+    const int column = k + vector * kVectorBytes;
+    const uint8_t* source = static_cast<const uint8_t*>(args_.x.data) + column;
+    const uint32_t target = cute::cast_smem_ptr_to_uint(pipeline.tokens(0)) +
+                            (first_row_ + own_row) * kSliceBytes + (vector ^ own_row) * kVectorBytes;
+    const int columns_left = args_.problem.k - column;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (run * 2 * kWarp >= rows_) break;
+      // All the shuffles go first, or each copy would wait for its own.
+      uint32_t starts[kWarp / kRowsAtOnce];
+#pragma unroll
+      for (int row = 0; row < kWarp; row += kRowsAtOnce)
+        starts[row / kRowsAtOnce] = __shfl_sync(kAllLanes, starts_[run], row / kRowsAtOnce, kRowLanes);
+#pragma unroll
+      for (int row = 0; row < kWarp; row += kRowsAtOnce) {
+        const uint32_t swizzled = (target ^ row % 8 * kVectorBytes) + (run * 2 * kWarp + row) * kSliceBytes;
+#pragma unroll
+        for (int slice = 0; slice < C::kTokenSlices; ++slice) {
+          copy_vector_async(swizzled + slice * C::kTokenSliceBytes, source + slice * kSliceBytes,
+                            starts[row / kRowsAtOnce], slice * kSliceBytes < columns_left);
+        }
+      }
+    }
+  }
+
+ private:
+  const GemmArgs& args_;
+  int first_row_;
+  int rows_;                // from first_row_ on
+  uint32_t starts_[kRuns];  // of rows of x, in vectors
+};
+
+}  // namespace g8::sm90

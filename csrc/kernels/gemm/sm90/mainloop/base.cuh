@@ -1,0 +1,103 @@
+// What the mainloops share. A mainloop multiplies a tile's stages into its float32 accumulators.
+//
+// As a rule, none keeps a wgmma in flight while it scales: the SM's other warpgroup fills the tensor cores
+// then.
+#pragma once
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/gemm/sm90/pipeline.cuh"
+#include "kernels/gemm/sm90/wgmma.cuh"
+
+namespace g8::sm90 {
+
+// Specialized for each MainloopId, on a tile of kTokens tokens. Each has MainloopBase's constructor, and
+// run(k).
+template <class C, int kTokens, MainloopId = C::kMainloop>
+class Mainloop;
+
+// kMaxRun is the most tokens whose partial sums fit in registers beside the accumulators.
+template <class C, int kTokens, int kMaxRun = 128>
+class MainloopBase {
+ public:
+  __device__ MainloopBase(Pipeline<C>& pipeline, const Fragment& fragment, float* acc)
+      : pipeline_(pipeline), fragment_(fragment), acc_(acc) {}
+
+ protected:
+  // More tokens go in two equal runs, which lets the compiler give both the same registers.
+  static constexpr int kRun = kTokens <= kMaxRun ? kTokens : kTokens / 2;
+  static constexpr int kRunRegisters = kRun / 2;
+
+  // Calls multiply(stage) as each stage lands. That must release it.
+  template <class Multiply>
+  __device__ __forceinline__ void for_each_stage(int count, Multiply multiply) {
+    const int stages = uniform(count);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) {
+      stage_ = SmemDescriptor(pipeline_.weights(0));
+      if (!next_landed_) pipeline_.wait_full();
+      multiply(stage);
+      pipeline_.advance();
+    }
+  }
+
+  // Calls visit(first token, is last) for each run, with both as compile-time constants.
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_run(Visit visit) {
+    visit(std::integral_constant<int, 0>{}, std::bool_constant<kRun == kTokens>{});
+    if constexpr (kRun < kTokens) visit(std::integral_constant<int, kRun>{}, std::true_type{});
+  }
+
+  __device__ __forceinline__ void clear() { clear_registers<kTokens / 2>(acc_); }
+
+  // Starts wgmma `step` of a slice, on kCount tokens from `first`.
+  template <int kCount>
+  __device__ __forceinline__ void mma(float* results, int first, int slice, int step, bool accumulate) const {
+    const int weights = slice * C::kWeightSliceBytes + fragment_.warpgroup * kMmaRows * kSliceBytes;
+    const int tokens = C::kWeightBytes + slice * C::kTokenSliceBytes + first * kSliceBytes;
+    wgmma_e4m3<kCount>(results, stage_.at(weights + step * kMmaBytes), stage_.at(tokens + step * kMmaBytes),
+                       accumulate);
+  }
+
+  // Starts a run's wgmmas for the whole stage, with each slice summed apart.
+  __device__ __forceinline__ void mma_slices(float* partial, int first) const {
+#pragma unroll
+    for (int i = 0; i < C::kWeightSlices * kMmasPerSlice; ++i) {
+      const int slice = i % C::kWeightSlices, step = i / C::kWeightSlices;
+      mma<kRun>(partial + slice * kRunRegisters, first, slice, step, step > 0);
+    }
+  }
+
+  // The scale words of the thread's tokens in the run from `first`. Result i takes words[token_of(i)].
+  __device__ __forceinline__ void load_token_scales(int first, int slice, uint32_t (&words)[kRun / 4]) const {
+    const uint32_t address =
+        cute::cast_smem_ptr_to_uint(pipeline_.token_scales(slice) + fragment_.column * 2);
+#pragma unroll
+    for (int token = first / 16 * 16; token < first + kRun; token += 16) {
+      uint32_t quad[4];  // written as plain loads, the compiler splits the vector
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(quad[0]), "=r"(quad[1]), "=r"(quad[2]), "=r"(quad[3])
+                   : "r"(address + token * 4)
+                   : "memory");
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int index = (token - first) / 4 + i;
+        if (index >= 0 && index < kRun / 4) words[index] = quad[i];
+      }
+    }
+  }
+
+  __device__ static constexpr int token_of(int result) { return result / 4 * 2 + result % 2; }
+
+  // The scale word of the thread's upper (0) or lower (1) weight row.
+  __device__ __forceinline__ uint32_t weight_scale(int slice, int half) const {
+    return pipeline_.weight_scales(slice)[fragment_.row % C::kFeatures + 8 * half];
+  }
+
+  Pipeline<C>& pipeline_;
+  const Fragment& fragment_;
+  float* acc_;
+  SmemDescriptor stage_;
+  bool next_landed_ = false;
+};
+
+}  // namespace g8::sm90

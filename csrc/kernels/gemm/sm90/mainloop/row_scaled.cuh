@@ -1,0 +1,91 @@
+// The mainloops for one scale a row, which the epilogue applies.
+#pragma once
+
+#include "kernels/gemm/sm90/mainloop/base.cuh"
+
+namespace g8::sm90 {
+
+// The whole sum stays in the tensor cores.
+template <class C, int kTokens>
+class Mainloop<C, kTokens, MainloopId::kRowFast> : public MainloopBase<C, kTokens> {
+  using Base = MainloopBase<C, kTokens>;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void run(int k) {
+    this->for_each_stage(ceil_div(k, C::kStageK), [&](int stage) {
+      run_wgmmas<kTokens / 2>(this->acc_, [&] {
+#pragma unroll
+        for (int i = 0; i < C::kWeightSlices * kMmasPerSlice; ++i)
+          this->template mma<kTokens>(this->acc_, 0, i / kMmasPerSlice, i % kMmasPerSlice,
+                                      i > 0 || stage > 0);
+      });
+      this->pipeline_.release();
+    });
+  }
+};
+
+// The tensor cores' FP8 accumulator truncates, so each 128 of K is summed apart and then added in float32.
+template <class C, int kTokens>
+class Mainloop<C, kTokens, MainloopId::kRowPrecise> : public MainloopBase<C, kTokens> {
+  using Base = MainloopBase<C, kTokens>;
+  using Base::acc_, Base::kRun, Base::kRunRegisters, Base::pipeline_;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void run(int k) {
+    // A weight gradient's groups are padded to one wgmma only, so a neighbour's columns may end their last
+    // stage.
+    const int steps = ceil_div(k, kMmaBytes);
+    this->clear();
+    this->for_each_stage(C::kWgrad ? steps / kMmasPerSlice : ceil_div(k, C::kStageK), [&](int) {
+      this->for_each_run([&](auto first, auto is_last) {
+        run_wgmmas<C::kWeightSlices * kRunRegisters>(
+            partial_, [&] { this->mma_slices(partial_, first); }, [&] { peek_at_next_stage(first); });
+        if (is_last) pipeline_.release();
+        add_partials(first);
+      });
+    });
+    if constexpr (C::kWgrad) {
+      if (steps % kMmasPerSlice) multiply_part_of_stage(steps % kMmasPerSlice);
+    }
+  }
+
+ private:
+  // There is little time between two runs, so the barrier is asked while the second would be waiting anyway.
+  __device__ __forceinline__ void peek_at_next_stage(int first) {
+    if (first == 0) return;
+    Pipeline<C> next = pipeline_;
+    next.advance();
+    this->next_landed_ = next.is_full();
+  }
+
+  __device__ __forceinline__ void add_partials(int first) {
+#pragma unroll
+    for (int i = 0; i < C::kWeightSlices * kRunRegisters; ++i)
+      acc_[first / 2 + i % kRunRegisters] += partial_[i];
+    fence_operands<kRunRegisters>(acc_ + first / 2);
+  }
+
+  __device__ __forceinline__ void multiply_part_of_stage(int steps) {
+    static_assert(C::kWeightSlices == 1);
+    this->stage_ = SmemDescriptor(pipeline_.weights(0));
+    pipeline_.wait_full();
+    this->for_each_run([&](auto first, auto) {
+      run_wgmmas<kRunRegisters>(partial_, [&] { this->template mma<kRun>(partial_, first, 0, 0, false); });
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step)
+        run_wgmmas<kRunRegisters>(partial_,
+                                  [&] { this->template mma<kRun>(partial_, first, 0, step, true); });
+      add_partials(first);
+    });
+    pipeline_.release();
+    pipeline_.advance();
+  }
+
+  float partial_[C::kWeightSlices * kRunRegisters];
+};
+
+}  // namespace g8::sm90

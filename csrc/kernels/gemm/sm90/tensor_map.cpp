@@ -1,0 +1,35 @@
+#include "kernels/gemm/sm90/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "core/sm90/kernels.h"
+#include "kernels/common/driver.h"
+
+namespace g8::sm90 {
+
+CUtensorMap make_tensor_map(const void* data, int element_bytes,
+                            std::initializer_list<MapDimension> dimensions, CUtensorMapL2promotion fetch) {
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  cuuint64_t sizes[3], strides[3];
+  cuuint32_t box[3], steps[3] = {1, 1, 1};
+  int rank = 0;
+  for (const MapDimension& dimension : dimensions) {
+    sizes[rank] = dimension.size;
+    // A dimension of one entry may carry any stride, but the driver still checks it.
+    strides[rank] = dimension.size > 1 ? dimension.stride * element_bytes : kVectorBytes;
+    box[rank++] = dimension.box;
+  }
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+             const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box[0] * element_bytes == kSliceBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("grouped_fp8: the driver refused a TMA descriptor (CUresult " +
+                             std::to_string(status) + ")");
+  }
+  return map;
+}
+
+}  // namespace g8::sm90

@@ -1,0 +1,131 @@
+// Sums and dot products of rows that an index picks: the weighted combine, the gather and their gradients.
+#include "kernels/common/elements.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/moe/moe.h"
+
+namespace g8 {
+namespace moe {
+
+constexpr int kGatherThreads = 128;
+constexpr int kThreadColumns = 8;
+constexpr int kMaxEarlyBlocks = 1024;
+
+template <class Element>
+using Run = Elements<Element, kThreadColumns>;
+
+// A negative row reads as zeros.
+template <class Element>
+__device__ __forceinline__ Run<Element> load_run(const InputView& rows, int row, int column, int columns) {
+  Run<Element> run;
+  run.load(static_cast<const Element*>(rows.data) + row * rows.row_stride + column,
+           row < 0 ? 0 : columns - column);
+  return run;
+}
+
+template <class Element>
+__device__ __forceinline__ void store_run(Element* target, const float (&values)[kThreadColumns], int count) {
+  struct alignas(kVectorBytes) {
+    Element elements[kThreadColumns];
+  } run;
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) run.elements[i] = Element(values[i]);
+  if (count >= kThreadColumns && is_aligned(target, 0)) {
+    *reinterpret_cast<decltype(run)*>(target) = run;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) {
+    if (i < count) target[i] = run.elements[i];
+  }
+}
+
+template <class Element, int kRowsInFlight>
+__global__ void __launch_bounds__(kGatherThreads)
+    sum_kernel(const __grid_constant__ GatherArgs args, const void* weights, Dtype weight_dtype,
+               OutputView out, unsigned blocks_across) {
+  const int64_t result = blockIdx.x / blocks_across;
+  const int column = (blockIdx.x % blocks_across * blockDim.x + threadIdx.x) * kThreadColumns;
+  int rows[kRowsInFlight];
+  const auto read_index = [&](int first, auto read) {
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i)
+      rows[i] = first + i < args.picks ? read(args.index + result * args.picks + first + i) : -1;
+  };
+  // Reading a final index early saves a small grid a trip to memory. That must bypass L1.
+  const bool reads_early = args.index_is_final && gridDim.x <= kMaxEarlyBlocks;
+  if (reads_early) read_index(0, [](const int* entry) { return __ldcg(entry); });
+  pdl_wait();
+  if (column >= args.columns) return;
+  float sums[kThreadColumns] = {};
+#pragma unroll 1
+  for (int first = 0; first < args.picks; first += kRowsInFlight) {
+    if (first > 0 || !reads_early) read_index(first, [](const int* entry) { return *entry; });
+    float factors[kRowsInFlight];
+    Run<Element> runs[kRowsInFlight];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const int64_t entry = result * args.picks + first + i;
+      const bool exists = first + i < args.picks;
+      factors[i] = exists && weights ? load_float(weights, weight_dtype, entry) : 1.0f;
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i)
+      runs[i] = load_run<Element>(args.rows, rows[i], column, args.columns);
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      if (rows[i] < 0) continue;  // its weight may be NaN
+#pragma unroll
+      for (int j = 0; j < kThreadColumns; ++j) sums[j] = fmaf(runs[i][j], factors[i], sums[j]);
+    }
+  }
+  store_run(static_cast<Element*>(out.data) + result * out.row_stride + column, sums, args.columns - column);
+}
+
+// A warp for each entry of the index.
+template <class Element>
+__global__ void __launch_bounds__(kGatherThreads)
+    dot_kernel(const __grid_constant__ GatherArgs args, InputView others, float* dots) {
+  pdl_wait();
+  const int64_t entry = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (entry >= int64_t{args.count} * args.picks) return;
+  const int row = args.index[entry], result = entry / args.picks;
+  float sum = 0.0f;
+#pragma unroll 2
+  for (int column = threadIdx.x * kThreadColumns; row >= 0 && column < args.columns;
+       column += kWarp * kThreadColumns) {
+    const Run<Element> a = load_run<Element>(args.rows, row, column, args.columns);
+    const Run<Element> b = load_run<Element>(others, result, column, args.columns);
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i) sum = fmaf(a[i], b[i], sum);
+  }
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  if (threadIdx.x == 0) dots[entry] = sum;
+}
+
+}  // namespace moe
+
+void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
+                cudaStream_t stream) {
+  using namespace moe;
+  const unsigned across = ceil_div(args.columns, kGatherThreads * kThreadColumns);
+  const int threads = round_up(ceil_div(args.columns, across * kThreadColumns), kWarp);
+  dispatch_element(args.dtype, [&](auto element) {
+    using Element = decltype(element);
+    launch(args.picks > 4 ? sum_kernel<Element, 8> : sum_kernel<Element, 4>,
+           {int64_t{args.count} * across, dim3(threads)}, stream, args, weights, weight_dtype, out, across);
+  });
+}
+
+void gather_dot(const GatherArgs& args, InputView others, float* dots, cudaStream_t stream) {
+  using namespace moe;
+  constexpr int kWarps = kGatherThreads / kWarp;
+  dispatch_element(args.dtype, [&](auto element) {
+    launch(dot_kernel<decltype(element)>,
+           {ceil_div(int64_t{args.count} * args.picks, kWarps), dim3(kWarp, kWarps)}, stream, args, others,
+           dots);
+  });
+}
+
+}  // namespace g8
