@@ -13,7 +13,7 @@ from grouped_fp8._tools.workload import random_routing
 
 SIZES = ((16384, 5120), (65536, 1536))
 _INPUTS = 4  # rotated, so that L2 is cold
-_ACTIVATIONS: tuple[g8.ActivationName | None, ...] = (None, "relu", "relu2", "gelu", "silu", "swiglu", "geglu")
+_ACTIVATIONS: "tuple[g8.ActivationName | None, ...]" = (None, "relu", "relu2", "gelu", "silu", "swiglu", "geglu")
 _GROUPS = 32
 
 

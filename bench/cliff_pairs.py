@@ -42,7 +42,7 @@ def _operands(G: int, M: int, N: int, K: int) -> tuple[Tensor, Tensor, Tensor]:
     return random_values(M, K), random_values(G, N, K, std=K**-0.5), offs
 
 
-def _quantized(x: Tensor, w: Tensor, recipe: g8.RecipeName) -> tuple[g8.QuantizedTensor, g8.QuantizedTensor]:
+def _quantized(x: Tensor, w: Tensor, recipe: "g8.RecipeName") -> tuple[g8.QuantizedTensor, g8.QuantizedTensor]:
     return g8.quantize(x, recipe), g8.quantize_weight(w, recipe)
 
 
@@ -50,7 +50,7 @@ def _linear(expected: Tensor, *operands: Any, **options: Any) -> Side:
     return Side(lambda _: g8.grouped_linear(*operands, **options), [expected])
 
 
-def masked(recipe: g8.RecipeName, has_out: bool, G: int, capacity: int, used: int, N: int, K: int) -> Pair:
+def masked(recipe: "g8.RecipeName", has_out: bool, G: int, capacity: int, used: int, N: int, K: int) -> Pair:
     """Slabs that are nearly empty. MXFP8's x is quantized beforehand."""
     slabs, w = random_values(G, capacity, K), random_values(G, N, K, std=K**-0.5)
     rows, sizes = slabs[:, :used].reshape(-1, K), torch.full((G,), used, dtype=torch.int32)
@@ -86,7 +86,7 @@ def shared_gpu(G: int, M: int, N: int, K: int) -> Pair:
     return Pair(ours, neighbour, holds_sms=True)
 
 
-def hot_expert(recipe: g8.RecipeName, G: int, M: int, N: int, K: int) -> Pair:
+def hot_expert(recipe: "g8.RecipeName", G: int, M: int, N: int, K: int) -> Pair:
     """Each call has another expert."""
     x, w, _ = _operands(G, M, N, K)
     offs = [(torch.arange(G) >= hot).int() * M for hot in range(min(G, 16))]

@@ -19,8 +19,8 @@ constexpr int kMaxDispatchThreads = 512;
 constexpr int kMinRoutingThreads = 256;
 constexpr int kPrefetchBytes = 4 << 20;
 constexpr int kPrefetchBlocks = 128;
-constexpr int kPrefetchSlots = 8;
-constexpr int kPrefetchPiece = 2048;  // bytes for one instruction
+[[maybe_unused]] constexpr int kPrefetchSlots = 8;
+[[maybe_unused]] constexpr int kPrefetchPiece = 2048;  // bytes for one instruction
 
 // What a launch needs beside DispatchArgs.
 struct DispatchPlan {

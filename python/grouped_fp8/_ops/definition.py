@@ -4,7 +4,7 @@ The CUDA library registers its own kernels on top. On a GPU that it has none for
 operator's `_portable_` twin.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,31 @@ def _refusing_mixed_meta(name: str, fake: Callable[..., Any]) -> Callable[..., A
     return checked
 
 
+def _loop_under_vmap(name: str) -> None:
+    """Torch's own loop would do, but on a GPU it cannot stack e8m0 scales."""
+    operator = getattr(torch.ops.grouped_fp8, name).default
+    if operator._schema.is_mutable:
+        return
+
+    def stack(parts: Sequence[Tensor]) -> Tensor:
+        if parts[0].dtype != torch.float8_e8m0fnu:
+            return torch.stack(list(parts))
+        return torch.stack([part.view(torch.uint8) for part in parts]).view(torch.float8_e8m0fnu)
+
+    def loop(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        if info.batch_size == 0:
+            raise ValueError(f"{name}: vmap needs a batch of at least one, got none")
+        results = [
+            operator(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, dims, strict=True)))
+            for index in range(info.batch_size)
+        ]
+        if isinstance(results[0], Tensor):
+            return stack(results), 0
+        return tuple(map(stack, zip(*results, strict=True))), (0,) * len(results[0])
+
+    torch.library.register_vmap(f"grouped_fp8::{name}", loop, lib=LIBRARY)
+
+
 def define(
     schema: str, portable: Callable[..., Any], differentiable: bool = False
 ) -> Callable[[Callable[..., Any]], None]:
@@ -49,6 +74,7 @@ def define(
             torch.library.register_fake(f"grouped_fp8::{prefix}{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
             if prefix or not differentiable:
                 LIBRARY.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
+        _loop_under_vmap(name)
 
     return register
 
@@ -60,3 +86,4 @@ def define_in_python(schema: str, function: Callable[..., Any]) -> None:
     LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, function), lib=LIBRARY)
+    _loop_under_vmap(name)

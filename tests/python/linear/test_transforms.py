@@ -48,7 +48,6 @@ def test_grad_and_vjp_are_autograd(device, call):
         assert all(relative_error(*pair) < 1e-6 for pair in zip(results, wanted, strict=True))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_vmap_is_a_loop(device, call):
     xs, w = torch.stack([X, X.flip(0)]).to(device), W_UP.to(device)
 
@@ -63,7 +62,6 @@ def test_vmap_is_a_loop(device, call):
     assert relative_error(each_sample[1], gradients(call, xs[1], w)[1]) < 1e-3
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_jacrev_is_autograd(call):
     def corner(x):
         return call(x, W_UP)[0, :3]
@@ -101,7 +99,6 @@ def test_second_derivatives_are_refused(call):
         slope(W_UP.clone().requires_grad_()).backward()
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_padding_has_every_derivative(device):
     x, offs = X[:, :2].to(device), OFFS.to(device)
 

@@ -30,7 +30,7 @@ def test_overrides_nest_reach_other_threads_and_end():
     assert plan() == free != seen[0]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_overlapping_overrides_end_in_any_order(order):
     def plan():
         return g8.plan(4096, 4096, 4096, 4, gpu="H200")

@@ -43,10 +43,12 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
     return control.infos[taken % C::kQueuedTiles];
   };
   const auto return_info = [&] { control.info_empty[taken++ % C::kQueuedTiles].arrive(); };
+  // A forward tile sums over all of K. Read from the parameters, that costs no trip to shared memory.
+  const auto k_of = [&](const Tile& tile) { return C::kWgrad ? uniform(tile.k) : params.args.problem.k; };
   scheduler.confirm([&] {
     const Tile& guessed = take_info().tile;
     const bool borrows = Staging<C>::borrows_stage(params, uniform(guessed.rows));
-    pipeline.discard(ceil_div(uniform(guessed.k), C::kStageK) + borrows);
+    pipeline.discard(ceil_div(k_of(guessed), C::kStageK) + borrows);
     return_info();
   });
   fill_unused_rows<C>(params.args, scheduler.table(), params.schedule.slab_rows);
@@ -57,7 +59,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
     const TileInfo<C>& info = take_info();
     const int rows = uniform(info.tile.rows);
     float acc[C::kTokens / 2];
-    multiply_tile(pipeline, fragment, acc, rows, uniform(info.tile.k));
+    multiply_tile(pipeline, fragment, acc, rows, k_of(info.tile));
     store_tile(params, Epilogue<C>(params, info, fragment, acc), pipeline, info.tile, rows,
                fragment.warpgroup, (taken - discarded) % 2);
     return_info();

@@ -61,7 +61,7 @@ class Scheduler {
   }
 
   // Called by each producer warp, from the guess on. Before the earlier kernels have finished, it calls
-  // `preload` on guessed tiles for as long as that returns true. A search of the table takes longer than a
+  // `preload` on the first few tiles, if the guess is certain. A search of the table takes longer than a
   // short tile, so each lane locates one of the next 32.
   template <class Preload, class Load>
   __device__ __forceinline__ void produce(Preload preload, Load load) const {
@@ -75,9 +75,8 @@ class Scheduler {
       if (is_guess) {
         control_.guess_taken.arrive();
 #pragma unroll 1
-        for (unsigned ahead = 0; preloads() && ahead < kWarp && work + ahead * stride() < end; ++ahead) {
-          if (!preload(tile_of_lane(located, ahead))) break;
-        }
+        for (int i = 0; preloads() && i < kMaxPreloadedTiles && work + i * stride() < end; ++i)
+          preload(tile_of_lane(located, i));
         pdl_wait();
       }
       if (work < end) load(tile_of_lane(located, turn));
@@ -90,6 +89,8 @@ class Scheduler {
   }
 
  private:
+  static constexpr int kMaxPreloadedTiles = 4;
+
   __device__ bool guesses() const { return kCanGuess && params_.guesses; }
   __device__ bool preloads() const { return kCanPreload && params_.preloaded_stages > 0; }
 

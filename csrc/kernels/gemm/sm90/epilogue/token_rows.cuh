@@ -34,18 +34,19 @@ class TokenRowsEpilogue {
     const OutputView& out = params_.args.out;
     const int own_feature = tile_.feature + fragment_.row % 8,
               features = params_.args.problem.n - own_feature;
+    const int warp_row = uniform(fragment_.row / 8 * 8), rows = uniform(tile_.rows);
     const Biases biases = load_biases();
 #pragma unroll
     for (int i = 0; i < 2 * Runs::kCount; ++i) {
-      const int run = i / 2, half = i % 2, first = run * Runs::kStride + fragment_.row / 8 * 8 + 8 * half;
-      if (first >= tile_.rows) break;
+      const int run = i / 2, half = i % 2, first = run * Runs::kStride + warp_row + 8 * half;
+      if (first >= rows) break;
       const int token = first + fragment_.column;
       Out* target = static_cast<Out*>(out.data) + (tile_.row + token) * out.row_stride + own_feature;
 #pragma unroll
       for (int feature = 0; feature < C::kFeatures; feature += 8) {
         const float2 values = transpose_8x8(finish(run, feature, half, biases.of[feature / 8]));
-        if (feature < features && token < tile_.rows) target[feature] = Out(values.x);
-        if (feature < features && token + 1 < tile_.rows) target[out.row_stride + feature] = Out(values.y);
+        if (feature < features && token < rows) target[feature] = Out(values.x);
+        if (feature < features && token + 1 < rows) target[out.row_stride + feature] = Out(values.y);
       }
     }
   }

@@ -23,26 +23,28 @@ struct Producers {
     };
     int preloaded = 0;  // stages that have their weights, and still need their tokens
     const auto preload = [&](const Tile& tile) {
+      const int stages = uniform(min(params.preloaded_stages - preloaded, ceil_div(tile.k, C::kStageK)));
       Pipeline<C> stage = pipeline;
 #pragma unroll 1
-      for (int k = 0; k < tile.k && preloaded < params.preloaded_stages; k += C::kStageK) {
-        stage.move_to(preloaded++);
+      for (int i = 0; i < stages; ++i) {
+        stage.move_to(preloaded + i);
         if (cute::elect_one_sync())
-          start_stage(stage, Weights<C>(params, tile), Tokens<C>(params, tile, 0), k);
+          start_stage(stage, Weights<C>(params, tile), Tokens<C>(params, tile, 0), i * C::kStageK);
         __syncwarp();
       }
-      return preloaded < params.preloaded_stages;
+      preloaded += stages;
     };
     scheduler.produce(preload, [&](const Tile& tile) {
       const Weights<C> weights(params, tile);
       const Tokens<C> tokens(params, tile, 0);
+      const int ready = Scheduler<C>::kCanPreload ? uniform(min(preloaded, ceil_div(tile.k, C::kStageK))) : 0;
+      const int first_k_without_weights = tile.first_k + ready * C::kStageK;
+      preloaded -= ready;
 #pragma unroll 1
       for (int k = tile.first_k; k < tile.first_k + tile.k; k += C::kStageK) {
-        const bool has_weights = Scheduler<C>::kCanPreload && preloaded > 0;
-        preloaded -= has_weights;
         pipeline.wait_empty();
         if (cute::elect_one_sync()) {
-          if (!has_weights) start_stage(pipeline, weights, tokens, k);
+          if (ready == 0 || k >= first_k_without_weights) start_stage(pipeline, weights, tokens, k);
           tokens.start_tma(pipeline, k);
         }
         __syncwarp();
@@ -62,11 +64,7 @@ struct Producers {
                                                         const Scheduler<C>& scheduler) {
     Control<C>& control = pipeline.control();
     RingCursor queue;
-    int prefetched = 0;
-    const auto prefetch = [&](const Tile& tile) {
-      prefetch_weight_scales<C>(params.args, tile);
-      return ++prefetched < C::kQueuedTiles;
-    };
+    const auto prefetch = [&](const Tile& tile) { prefetch_weight_scales<C>(params.args, tile); };
     scheduler.produce(prefetch, [&](const Tile& tile) {
       control.info_empty[queue.index].wait(queue.phase ^ 1);
       load_tile_info(params.args, control.infos[queue.index], tile);

@@ -31,7 +31,8 @@ __device__ __forceinline__ void multiply_tile(Pipeline<C>& pipeline, const Fragm
                                               int rows, int k) {
   if constexpr (C::kTokensOnRows) {
     const int own_runs = ceil_div(rows - fragment.warpgroup * kMmaRows, TokenRuns<C>::kStride);
-    multiply_covering<C, 0, C::kTokens / C::kWarpgroups>(pipeline, fragment, acc, own_runs * kMmaRows, k);
+    multiply_covering<C, 0, C::kTokens / C::kWarpgroups>(pipeline, fragment, acc,
+                                                         uniform(own_runs * kMmaRows), k);
   } else {
     multiply_covering<C, C::kTokenStep, C::kTokens>(pipeline, fragment, acc, rows, k);
   }
