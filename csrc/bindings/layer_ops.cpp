@@ -151,14 +151,13 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   // Any copies of the weights are made first, so that both GEMMs may load them early.
   const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());
   const Tensor w_down = set_weights(down_args, down.w, down.scale, down.bias, call.gpu());
-  up_args.weights_are_final = down_args.weights_are_final = true;
 
   // Each step's input is freed before the step after it allocates.
   Scratch up_out{};
   {
     const int64_t x_bytes = count * std::max(dispatching.tokens.x.row_stride, hidden);
     const bool may_gather = !weight_input && x_bytes < kMaxGatheredBytes;
-    const GroupedGemm gemm(up_args.problem, call.gpu(), overrides, may_gather ? count : 0);
+    const GroupedGemm gemm(up_args.problem, call.gpu(), overrides, {true, may_gather ? count : 0});
     const bool gathers_x = gemm.gathers() && x_scale;
     const Fp8Rows rows(workspace, tokens.format(),
                        gathers_x        ? 0
@@ -196,7 +195,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
     rows.feed(down_args);
     down_out = workspace.take(slots * down_args.out.row_stride * element_bytes);
     down_args.out.data = down_out.data;
-    run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides), down_args, x, call);
+    run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides, {true}), down_args, x, call);
   }
 
   const GatherArgs combining{{down_args.out.data, down_args.out.row_stride},

@@ -31,8 +31,12 @@ enum class GemmKind {
   kWgrad,    // the groups divide the summed dimension, and each has its own slab of the output
 };
 
-// How rows of x reach the GEMM: as they lie, or each from the token that an index names.
-enum class TokenLoader { kTma, kGather };
+// How rows of x reach the GEMM.
+enum class TokenLoader {
+  kTma,      // as they lie
+  kLateTma,  // the same, but the first stages' weights are loaded before the earlier kernels have written x
+  kGather,   // each from the token that an index names
+};
 
 struct Problem {
   int m;  // rows of all groups together, unused ones included

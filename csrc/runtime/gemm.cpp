@@ -64,9 +64,12 @@ void run_wgrad_gemm_bf16(const FloatRows& a, const FloatRows& b, const GroupExte
 #endif
 }
 
-GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides, int tokens)
+GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides,
+                         const LayerFacts& layer)
     : plan_(make_plan(problem, gpu, overrides)) {
-  if (tokens > 0) plan_ = sm90::gathering_plan(problem, tokens, plan_, gpu, overrides).value_or(plan_);
+  if (layer.has_final_weights) plan_ = sm90::preloading_plan(problem, plan_);
+  if (layer.tokens > 0)
+    plan_ = sm90::gathering_plan(problem, layer.tokens, plan_, gpu, overrides).value_or(plan_);
   second_plan_ = sm90::split_by_group_size(problem, plan_, gpu, overrides);
 }
 

@@ -6,10 +6,16 @@
 
 namespace g8 {
 
+// What an expert layer knows about its GEMMs, which may get them a faster kernel.
+struct LayerFacts {
+  bool has_final_weights = false;  // no kernel that PDL lets the GEMM overlap writes them
+  int tokens = 0;                  // that the problem's rows are copies of, or 0 if they are not
+};
+
 class GroupedGemm {
  public:
-  // If the problem's rows are copies of `tokens` rows, it may plan to gather them. 0 says that they are not.
-  GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides, int tokens = 0);
+  GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides,
+              const LayerFacts& layer = {});
 
   // Whether run() wants x in token order, with GemmArgs::slot_of_row.
   bool gathers() const { return plan_.kernel && plan_.kernel->token_loader == TokenLoader::kGather; }

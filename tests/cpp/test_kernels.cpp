@@ -114,6 +114,7 @@ int main(int count, char** arguments) {
       for (const std::vector<int>& stale :
            {std::vector{450, 450, 450}, {0, 0, 0}, {9, 5, 1}, {20, 300, 441}}) {
         test_gemm(scaling, 136, 656, {20, 300, 440}, true, stale);
+        test_gemm(scaling, 2600, 48, {20, 300, 440}, true, stale);  // several tiles are guessed
       }
       test_gemm(scaling, 64, 128, {32, 16, 64}, false, {16, 32, 64});
     }

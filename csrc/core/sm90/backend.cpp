@@ -14,15 +14,15 @@ constexpr int kMinStages = 2;
 constexpr int kHalfOfL2Bytes = 25 << 20;
 constexpr double kMinMaskedClusterBytes = 200e6;
 
-constexpr int kMaxScalings = 8;
+constexpr int kMaxScalings = 8, kMaxLoaders = 4;
 
 // Where a tile's kernel for a kind of problem is in the index.
 constexpr int key_of(TileId tile, GemmKind kind, TokenLoader token_loader, Scaling scaling) {
-  return ((tile * 2 + int(kind)) * 2 + int(token_loader)) * kMaxScalings + int(scaling);
+  return ((tile * 2 + int(kind)) * kMaxLoaders + int(token_loader)) * kMaxScalings + int(scaling);
 }
 
 constexpr auto kKernelIndex = [] {
-  std::array<const Kernel*, kTileCount * 4 * kMaxScalings> index{};
+  std::array<const Kernel*, kTileCount * 2 * kMaxLoaders * kMaxScalings> index{};
   for (const Kernel& kernel : kKernels)
     index[key_of(kernel.tile_id, kernel.kind, kernel.token_loader, kernel.mainloop().scaling)] = &kernel;
   return index;

@@ -37,6 +37,13 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
   return make_plan(problem, gpu, {tile, overrides.sm_limit, plain.schedule.tile_tokens});
 }
 
+Plan preloading_plan(Problem problem, Plan plan) {
+  problem.token_loader = TokenLoader::kLateTma;
+  const Kernel* preloading = plan.kernel && plan.overlap ? find_kernel(plan.tile, problem) : nullptr;
+  if (preloading) plan.kernel = preloading;
+  return plan;
+}
+
 std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, const Gpu& gpu,
                                         const Overrides& overrides) {
   if (!plan.kernel || problem.scaling != Scaling::kMx || knows_sizes(problem) || plan.tuned || overrides.tile)

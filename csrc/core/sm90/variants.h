@@ -10,6 +10,9 @@ namespace g8::sm90 {
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides);
 
+// For weights that no running kernel writes: the plan with a kernel that preloads them, if its tile has one.
+Plan preloading_plan(Problem problem, Plan plan);
+
 // Exact MXFP8 has no tile that suits both small groups and large ones, and only the device knows which it
 // has. Where a second launch is small beside the call, this gives a plan for the sizes that `plan` is slow
 // on, and takes those from `plan`.

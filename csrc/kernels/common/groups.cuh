@@ -107,15 +107,17 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
     return uint2{__shfl_up_sync(kAllLanes, value.x, distance), __shfl_up_sync(kAllLanes, value.y, distance)};
   };
 
-  if (!is_counted)
-    for_each_own_group(groups, begin, end, [&](int group, unsigned rows) { row_ends[group] = rows; });
   uint2 sum{0, 0};
-#pragma unroll 1
-  for (int group = begin; group < end; ++group) {
-    const unsigned rows = row_ends[group];
+  const auto append = [&](int group, unsigned rows) {
     sum = add(sum, {rows, static_cast<unsigned>(units_of(min(rows, groups.rows)))});
     row_ends[group] = sum.x;
     unit_ends[group] = sum.y;
+  };
+  if (is_counted) {
+#pragma unroll 1
+    for (int group = begin; group < end; ++group) append(group, row_ends[group]);
+  } else {
+    for_each_own_group(groups, begin, end, append);
   }
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {

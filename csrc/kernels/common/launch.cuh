@@ -14,6 +14,7 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
 inline constexpr int kSmallGridBlocks = 256;
+inline constexpr int kSmallSharedBytes = 16 << 10;
 
 struct LaunchShape {
   int64_t blocks;
@@ -77,7 +78,8 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t st
   attributes[0].val.programmaticStreamSerializationAllowed = shape.overlap;
   // An SM must be empty to trade L1 for shared memory. A small grid has no use for L1, so it leaves room for
   // a GEMM to start beside it.
-  const bool leaves_room = shape.blocks * shape.groups <= kSmallGridBlocks;
+  const bool leaves_room =
+      shape.blocks * shape.groups <= kSmallGridBlocks && shape.shared_bytes <= kSmallSharedBytes;
   if (shape.cluster > 1) {
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};

@@ -32,10 +32,7 @@ struct GemmArgs {
   // problem.
   const int* slot_of_row = nullptr;
   int picks = 1;
-  // For a layer, two things that let the kernel start on its weights before the earlier kernels have
-  // finished: that none of those writes them, and the final ids that the groups come from, if the groups are
-  // not final.
-  bool weights_are_final = false;
+  // If the kernel before this one writes the groups, the ids that it counts them from. Those are final.
   ExpertIds expert_ids;
 
   // The length of the operands' rows.

@@ -12,17 +12,17 @@ inline constexpr int kWarpgroup = 128;
 inline constexpr int kStoreBoxRows = 16;
 
 struct Params {
-  CUtensorMap x_map;  // set only for TokenLoader::kTma
+  CUtensorMap x_map;  // not set for TokenLoader::kGather
   CUtensorMap w_map;
   CUtensorMap out_map;  // set only if `stores_boxes`
-  GemmArgs args;
   Schedule schedule;
   SharedLayout shared;
-  int preloaded_stages;  // whose weights are loaded before the earlier kernels have finished
-  bool guesses;          // see scheduler.cuh
-  bool staged;           // the output leaves through shared memory
-  bool stores_boxes;     // it is also aligned to vectors, so TMA can store it
-  bool stores_pairs;     // it is at least aligned to pairs of elements
+  int guessed_tiles;  // that a block loads before its guess is confirmed, or 0 if it makes none: see
+                      // scheduler.cuh
+  bool staged;        // the output leaves through shared memory
+  bool stores_boxes;  // it is also aligned to vectors, so TMA can store it
+  bool stores_pairs;  // it is at least aligned to pairs of elements
+  GemmArgs args;
 };
 
 template <TileId kTileId, GemmKind kKind, MainloopId kMainloopId, TokenLoader kLoader>
@@ -35,6 +35,7 @@ struct Config {
   static constexpr bool kWgrad = kKind == GemmKind::kWgrad;
   static constexpr MainloopId kMainloop = kMainloopId;
   static constexpr TokenLoader kTokenLoader = kLoader;
+  static constexpr bool kPreloads = kLoader == TokenLoader::kLateTma;
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
   static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales rows

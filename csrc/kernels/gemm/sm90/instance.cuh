@@ -25,11 +25,10 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   params.args = args;
   params.schedule = plan.schedule;
   params.shared = plan.shared;
-  params.guesses = plan.overlap;
-  // Several tiles may be preloaded, but a wrong guess drops only one, so this needs a guess that is certain.
-  const bool is_certain = args.groups.is_final || args.expert_ids.slots > 0;
-  params.preloaded_stages = args.weights_are_final && is_certain ? plan.shared.stages : 0;
-  if constexpr (C::kTokenLoader == TokenLoader::kTma) params.x_map = make_x_map<C>(args);
+  // Enough tiles to fill the pipeline. Groups that are still being written are sure to be guessed wrong.
+  const bool guesses = plan.overlap && (C::kPreloads || args.expert_ids.slots == 0);
+  params.guessed_tiles = guesses ? ceil_div(plan.shared.stages, ceil_div(problem.k, C::kStageK)) : 0;
+  if constexpr (C::kTokenLoader != TokenLoader::kGather) params.x_map = make_x_map<C>(args);
   params.w_map = make_tensor_map(args.w.data, 1,
                                  {{args.stored_k(), 1, C::kWeightSliceK},
                                   {problem.n, args.w.row_stride, C::kFeatures},

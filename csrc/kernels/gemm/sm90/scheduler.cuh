@@ -1,11 +1,9 @@
 // Which tiles a block works on: every gridDim-th one of the Schedule.
 //
 // With PDL the kernel starts while earlier ones are finishing, so the offsets may not be final. It scans them
-// anyway, as a guess. Once the earlier kernels have finished, the
-// producers load the first tile at once, while the consumers check the guess. If the offsets have changed,
-// that tile is dropped and the groups are scanned again, so a wrong guess costs time and never changes a
-// result. In an expert layer the guess is certain and the weights are final, so they are preloaded into the
-// first stages.
+// anyway, as a guess. Once the earlier kernels have finished, the producers load the first tiles at once,
+// while the consumers check the guess. If the offsets have changed, those tiles are dropped and the groups
+// are scanned again, so a wrong guess costs time and never changes a result.
 #pragma once
 
 #include "kernels/gemm/sm90/pipeline.cuh"
@@ -18,9 +16,7 @@ class Scheduler {
  public:
   // A cluster's blocks might guess differently, and a weight gradient's extents are not checked.
   static constexpr bool kCanGuess = C::kCluster == 1 && !C::kWgrad;
-  // Only short calls gain by it. They have small tiles, which borrow no stage, and they never gather.
-  static constexpr bool kCanPreload =
-      kCanGuess && C::kStagedTokens == 0 && C::kTokenLoader == TokenLoader::kTma;
+  static_assert(!C::kPreloads || (kCanGuess && C::kStagedTokens == 0), "a preloaded stage must not be lent");
 
   __device__ Scheduler(const Params& params, const Pipeline<C>& pipeline)
       : params_(params), control_(pipeline.control()), storage_(pipeline.table_storage()) {}
@@ -31,18 +27,21 @@ class Scheduler {
   __device__ __forceinline__ void guess() const {
     if (!guesses()) return __syncthreads();
     const ExpertIds& picks = params_.args.expert_ids;
-    if (picks.slots) count_slots(picks, params_.args.groups.count, storage_);
-    scan(C::kThreads, picks.slots > 0);
+    const bool counts = C::kPreloads && picks.slots > 0;
+    if (counts) count_slots(picks, params_.args.groups.count, storage_);
+    scan(C::kThreads, counts);
   }
 
-  // Called by the consumers. `discard_tile` must take the guessed tile out of the pipeline.
+  // Called by the consumers. `discard_tile` must take a guessed tile out of the pipeline.
   template <class Discard>
   __device__ __forceinline__ void confirm(Discard discard_tile) const {
     pdl_wait();
     const bool is_right =
         uniform(guesses() && still_describes(table(), params_.args.groups, C::kConsumerThreads));
     if (!is_right) {
-      if (guesses() && first() < count()) discard_tile();
+      const unsigned end = guesses() ? count() : 0;
+#pragma unroll 1
+      for (int i = 0; i < guessed_tiles() && first() + i * stride() < end; ++i) discard_tile();
       control_.guess_taken.wait(0);
       sync_threads(C::kConsumerThreads);
       scan(C::kConsumerThreads);
@@ -60,28 +59,31 @@ class Scheduler {
     for (int left = count() - first(); left > 0; left -= stride()) visit();
   }
 
-  // Called by each producer warp, from the guess on. Before the earlier kernels have finished, it calls
-  // `preload` on the first few tiles, if the guess is certain. A search of the table takes longer than a
-  // short tile, so each lane locates one of the next 32.
+  // Called by each producer warp, from the guess on. If the kernel preloads, it calls `preload` on the
+  // guessed tiles before the earlier kernels have finished. A search of the table takes longer than a short
+  // tile, so each lane locates one of the next 32.
   template <class Preload, class Load>
   __device__ __forceinline__ void produce(Preload preload, Load load) const {
     const unsigned lane = threadIdx.x % kWarp;
     unsigned work = first(), end = guesses() ? count() : 0, turn = 0;
     Tile located{};
 #pragma unroll 1
-    for (bool is_guess = true; is_guess || work < end; is_guess = false) {
+    for (bool is_guess = true; is_guess || work < end;) {
       if (turn == 0 && work + lane * stride() < end)
         located = params_.schedule.locate(table(), work + lane * stride());
-      if (is_guess) {
+      // The first tile is found before the wait, to leave the least to do after it.
+      const Tile tile = work < end ? tile_of_lane(located, turn) : Tile{};
+      if (is_guess && turn == 0) {
         control_.guess_taken.arrive();
 #pragma unroll 1
-        for (int i = 0; preloads() && i < kMaxPreloadedTiles && work + i * stride() < end; ++i)
+        for (int i = 0; C::kPreloads && i < guessed_tiles() && work + i * stride() < end; ++i)
           preload(tile_of_lane(located, i));
         pdl_wait();
       }
-      if (work < end) load(tile_of_lane(located, turn));
+      if (work < end) load(tile);
       work += stride(), turn = (turn + 1) % kWarp;
-      if (is_guess) {
+      if (is_guess && (kGuessesOneTile || turn >= guessed_tiles() || work >= end)) {
+        is_guess = false;
         await_confirmation();
         if (!uniform(control_.guess_was_right)) work = first(), end = count(), turn = 0;
       }
@@ -89,10 +91,11 @@ class Scheduler {
   }
 
  private:
-  static constexpr int kMaxPreloadedTiles = 4;
+  // A large tile outlasts the check, however short its K.
+  static constexpr bool kGuessesOneTile = C::kWarpgroups > 1;
 
-  __device__ bool guesses() const { return kCanGuess && params_.guesses; }
-  __device__ bool preloads() const { return kCanPreload && params_.preloaded_stages > 0; }
+  __device__ bool guesses() const { return kCanGuess && params_.guessed_tiles > 0; }
+  __device__ int guessed_tiles() const { return kGuessesOneTile ? 1 : params_.guessed_tiles; }
 
   // Called by the block's first `threads` threads.
   __device__ __forceinline__ void scan(int threads, bool is_counted = false) const {

@@ -23,7 +23,7 @@ struct Producers {
     };
     int preloaded = 0;  // stages that have their weights, and still need their tokens
     const auto preload = [&](const Tile& tile) {
-      const int stages = uniform(min(params.preloaded_stages - preloaded, ceil_div(tile.k, C::kStageK)));
+      const int stages = uniform(min(params.shared.stages - preloaded, ceil_div(tile.k, C::kStageK)));
       Pipeline<C> stage = pipeline;
 #pragma unroll 1
       for (int i = 0; i < stages; ++i) {
@@ -37,7 +37,7 @@ struct Producers {
     scheduler.produce(preload, [&](const Tile& tile) {
       const Weights<C> weights(params, tile);
       const Tokens<C> tokens(params, tile, 0);
-      const int ready = Scheduler<C>::kCanPreload ? uniform(min(preloaded, ceil_div(tile.k, C::kStageK))) : 0;
+      const int ready = C::kPreloads ? uniform(min(preloaded, ceil_div(tile.k, C::kStageK))) : 0;
       const int first_k_without_weights = tile.first_k + ready * C::kStageK;
       preloaded -= ready;
 #pragma unroll 1

@@ -69,6 +69,12 @@ class Tokens<C, TokenLoader::kTma> {
   int first_row_;
 };
 
+template <class C>
+class Tokens<C, TokenLoader::kLateTma> : public Tokens<C, TokenLoader::kTma> {
+ public:
+  using Tokens<C, TokenLoader::kTma>::Tokens;
+};
+
 // Reads each row from its token, so that an expert layer needs no sorted copy of x. Hopper's TMA cannot
 // gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would.
 template <class C>
