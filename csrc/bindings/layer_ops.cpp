@@ -159,11 +159,8 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
     const bool may_gather = !weight_input && x_bytes < kMaxGatheredBytes;
     const GroupedGemm gemm(up_args.problem, call.gpu(), overrides, {true, may_gather ? count : 0});
     const bool gathers_x = gemm.gathers() && x_scale;
-    const Fp8Rows rows(workspace, tokens.format(),
-                       gathers_x        ? 0
-                       : gemm.gathers() ? count
-                                        : slots,
-                       slots, hidden);
+    const int data_rows = gemm.gathers() ? count : slots;
+    const Fp8Rows rows(workspace, tokens.format(), gathers_x ? 0 : data_rows, slots, hidden);
     dispatching.picks = up_args.picks = picks.per_token();
     dispatching.keeps_token_order = gemm.gathers();
     dispatching.tokens.data = rows.data();

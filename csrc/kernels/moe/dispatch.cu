@@ -22,6 +22,17 @@ constexpr int kPrefetchBlocks = 128;
 [[maybe_unused]] constexpr int kPrefetchSlots = 8;
 [[maybe_unused]] constexpr int kPrefetchPiece = 2048;  // bytes for one instruction
 
+constexpr bool encodes_every_recipe() {
+  for (const Recipe& recipe : kRecipes) {
+    const FormatId id = recipe.activations.id;
+    if (id != FormatId::kFp8Tensor && id != FormatId::kFp8Row && id != FormatId::kFp8Block &&
+        id != FormatId::kMxfp8)
+      return false;
+  }
+  return true;
+}
+static_assert(encodes_every_recipe(), "dispatch_kernel cannot write a recipe's format of activations");
+
 // What a launch needs beside DispatchArgs.
 struct DispatchPlan {
   int sources;       // blocks that take a token or a slot
