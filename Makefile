@@ -8,8 +8,8 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo test test-integrations test-newest-transformers sanitize bench lint format wheel install clean
 
-# The other architectures would take three times as long to compile.
-demo: export G8_ARCHITECTURES ?= 90
+# With no GPU to run them on, the kernels are not worth minutes of compiling.
+demo: export G8_CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo AUTO || echo OFF)
 demo: install
 	python -m grouped_fp8 demo
 
