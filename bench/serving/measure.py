@@ -97,7 +97,7 @@ def kernel_times(events: list[tuple[float, str]], calls: int) -> Iterator[tuple[
     per_call = round(len(events) / calls)  # the profiler may miss the first few
     steps = list(pairwise(sorted(events)))[-per_call * (calls // 2 - 1) :]
     for place in range(per_call):
-        name = re.sub(r"^void |\(anonymous namespace\)::|\w+::|\(.*", "", steps[place][1][1])[:60]
+        name = re.sub(r"^void |\(anonymous namespace\)::|\w+::|[<(].*", "", steps[place][1][1])
         yield name, round(statistics.median(end[0] - start[0] for start, end in steps[place::per_call]), 1)
 
 

@@ -50,9 +50,9 @@ def _forward(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
 
 def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:
     x, dy = call.operands.x, call.operands.dy
-    spans = _ops.group_extents(x, call.offs, None, group_alignment(recipe))
-    (a, a_scale), (b, b_scale) = (fp8_both_ways(operand, spans, recipe, False)[1] for operand in (dy, x))
-    operands = (a, b, a_scale, b_scale, spans, len(x), kernel_recipe(recipe), torch.bfloat16)
+    extents = _ops.group_extents(x, call.offs, None, group_alignment(recipe))
+    (a, a_scale), (b, b_scale) = (fp8_both_ways(operand, extents, recipe, False)[1] for operand in (dy, x))
+    operands = (a, b, a_scale, b_scale, extents, len(x), kernel_recipe(recipe), torch.bfloat16)
     return partial(_ops.wgrad_gemm, *operands)
 
 

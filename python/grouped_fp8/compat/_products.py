@@ -72,9 +72,9 @@ def over_k_groups(
     columns = round_up(total_k + len(offs) * (_TILE_K - 1), _TILE_K)
 
     def padded(matrices: tuple[Tensor, ...], ends: Tensor, block: int) -> tuple[Tensor, list[Tensor]]:
-        spans = _ops.group_extents(matrices[0].T, ends, None, _TILE_K // block)
-        arguments = (spans, _TILE_K // block, columns // block)
-        return spans, [_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
+        extents = _ops.group_extents(matrices[0].T, ends, None, _TILE_K // block)
+        arguments = (extents, _TILE_K // block, columns // block)
+        return extents, [_ops.pad_columns(each.view(torch.uint8), *arguments) for each in matrices]
 
     if recipe == "mxfp8":
         if offs.is_cpu and (offs % _MX_BLOCK).any():
@@ -85,5 +85,5 @@ def over_k_groups(
         first, second = (scale.view(torch.float8_e8m0fnu) for scale in padded(plain, ends, _MX_BLOCK)[1])
     else:
         first, second = (scale.contiguous() for scale in scales)
-    spans, (a, b) = padded(operands, offs, 1)
-    return _ops.wgrad_gemm(a.view(FP8), b.view(FP8), first, second, spans, total_k, recipe, dtype)
+    extents, (a, b) = padded(operands, offs, 1)
+    return _ops.wgrad_gemm(a.view(FP8), b.view(FP8), first, second, extents, total_k, recipe, dtype)

@@ -40,7 +40,7 @@ def test_bad_layers(text):
 def test_kernel_times_survive_a_missed_first_event():
     names = ["void g8::(anonymous namespace)::route<4>(int)", "g8::sm90::gemm(g8::Params)", "combine"]
     events = [(20.0 * call + end, name) for call in range(4) for end, name in zip((2, 13, 20), names, strict=True)]
-    assert list(kernel_times(events[1:], 4)) == [("route<4>", 2), ("gemm", 11), ("combine", 7)]
+    assert list(kernel_times(events[1:], 4)) == [("route", 2), ("gemm", 11), ("combine", 7)]
 
 
 def test_report_takes_the_best_peer_of_each_format(tmp_path):
