@@ -6,7 +6,9 @@ try:
 
     from ._enable import BACKEND, disable, enable
 except ImportError as error:
-    raise ImportError('grouped_fp8.hf needs transformers 5.17 or later: pip install "grouped-fp8[hf]"') from error
+    raise ImportError(
+        'grouped_fp8.hf needs transformers 5.17 or later: pip install "transformers>=5.17" accelerate'
+    ) from error
 
 # Models that 0.1.0 pickled name these two.
 from ._forward import dense_forward as _dense_forward  # noqa: F401
