@@ -10,7 +10,7 @@ from reference import FP8, raw, values
 
 import grouped_fp8 as g8
 
-DATA = torch.randn(3, 5, 40).to(FP8)
+DATA = torch.randn(3, 5, 40, generator=torch.Generator().manual_seed(0)).to(FP8)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from torch.autograd import forward_ad
 
 import grouped_fp8 as g8
 
+torch.manual_seed(0)  # these are made on import, before the fixture that seeds each test
 X, W_UP, W_DOWN, IDS, WEIGHTS = problem("cpu", 12, 3, 2, 40, 24)
+IDS[0] = torch.tensor([0, 2])  # the Jacobian of a token with no expert would be all zeros
 OFFS = torch.tensor([5, 5, 12])
 
 
