@@ -48,7 +48,10 @@ def main() -> None:
     for name in sorted(set(arguments.only) - set(names)):
         print(f"{name} is left out: {CONTENDERS[name].package} is not installed", file=sys.stderr)
     gpu = torch.cuda.get_device_name()
-    output = arguments.output or HERE / "results" / f"{gpu.split()[1].lower()}.json"
+    stem = gpu.split()[1].lower()
+    if g8.backend("cuda") == "triton":
+        gpu, stem = f"{gpu} on the Triton backend", f"{stem}-triton"
+    output = arguments.output or HERE / "results" / f"{stem}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grouped_fp8 as g8
 
@@ -46,6 +45,8 @@ def _compare(x: Tensor, weight: Tensor, errors: dict[str, list[Tensor]]) -> Tens
 
 @torch.no_grad()
 def main() -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # slow, and bench.gradient_error may not need it
+
     errors: dict[str, list[Tensor]] = defaultdict(list)
 
     def measure(experts: Any, inputs: tuple[Tensor, ...]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Relative to the unquantized result. Quantizing both operands of one product to e4m3 costs about 0.038.
 GEMM_ERROR, LAYER_ERROR = 0.05, 0.09
+MXFP4_LAYER_ERROR = 0.27  # 4-bit weights cost a layer about 0.21
 
 
 def random_values(*size: int, std: float = 1.0) -> Tensor:

@@ -28,6 +28,7 @@ COMPARISONS = (
     Comparison("ours_fast", "best FP8 peer", FP8_PEERS, SUITES[2:]),
     Comparison("ours_precise", "BF16", ("torch_bf16",), SUITES),
     Comparison("ours_blockwise", "DeepGEMM", DEEPGEMM, SUITES),
+    Comparison("ours_blockwise", "BF16", ("torch_bf16",), SUITES),
     Comparison("ours_mxfp8", "BF16", ("torch_bf16",), SUITES),
     Comparison("ours_mxfp8", "best MXFP8 peer", ("torchao_mxfp8", "dequantize_bf16"), SUITES),
     Comparison("ours_folded", "best FP8 peer", FP8_PEERS, SUITES[:2]),

@@ -20,6 +20,7 @@ RECIPES = {
     "fast": g8.Recipe("rowwise", fast_accum=True),
     "blockwise": g8.Recipe("blockwise"),
     "mxfp8": g8.Recipe("mxfp8"),
+    "mxfp4": g8.Recipe("mxfp4"),
 }
 # A shared expert is a model's dense case.
 FITTED = [
@@ -73,6 +74,12 @@ def problems(unseen: bool) -> Iterator[tuple[Shape, str]]:
             yield shape, list(ROUTINGS)[(number // 2 + number + index) % 2 if shape.G > 1 else 0]
 
 
+def _applies(recipe: str, shape: Shape, layout: str) -> bool:
+    if recipe == "mxfp4" and shape.K % 32:
+        return False
+    return layout != "wgrad" or recipe not in ("fast", "mxfp4")
+
+
 def _saved_rows(path: Path, recipes: set[str]) -> list[list[str]]:
     with path.open(newline="") as file:
         return [list(row.values()) for row in csv.DictReader(file) if row["recipe"] in recipes]
@@ -96,11 +103,12 @@ def main() -> None:
         for shape, routing in list(problems(arguments.unseen))[:: arguments.every]:
             print(routing, shape, file=sys.stderr)
             for layout in ("stacked", "wgrad")[: 2 if shape.M >= _LEAST_TRAINING_ROWS * shape.G else 1]:
+                names = [name for name in arguments.recipes or RECIPES if _applies(name, shape, layout)]
+                if not names:
+                    continue
                 trial = Trial(shape, layout, ROUTINGS[routing])
-                for name, recipe in RECIPES.items():
-                    if (layout == "wgrad" and recipe.fast_accum) or name not in (arguments.recipes or RECIPES):
-                        continue
-                    times = trial.times(recipe, _ROUNDS).items()
+                for name in names:
+                    times = trial.times(RECIPES[name], _ROUNDS).items()
                     cell = " ".join(f"{config}/{tokens}={us:.4g}" for (config, tokens), us in times)
                     writer.writerow([shape.name, shape.G, shape.M, shape.N, shape.K, routing, layout, name, cell])
                 del trial

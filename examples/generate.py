@@ -14,7 +14,7 @@ import grouped_fp8 as g8
 import grouped_fp8.hf
 
 RECIPES = {
-    **{name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")},
+    **{name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4")},
     "folded": g8.Recipe("mxfp8", fold=True),
 }
 

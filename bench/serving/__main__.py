@@ -22,7 +22,7 @@ import grouped_fp8 as g8
 from ..problems import HERE, require_kernels
 from ..report import Results, Row
 from . import report
-from .layers import LAYERS, RECIPES, ROUTINGS, TOKENS, Batch, Contender, Layer, Weights, our_contenders
+from .layers import LAYERS, PEER_FORMATS, RECIPES, ROUTINGS, TOKENS, Batch, Contender, Layer, Weights, our_contenders
 from .measure import Heat, host_time, profile
 
 # The peers that can run on a layer at so many tokens, and why each other one cannot.
@@ -54,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", nargs="+", type=int, default=list(TOKENS), help="default: %(default)s")
     add("--routing", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
     add("--recipes", nargs="+", choices=RECIPES, default=["rowwise", "blockwise"], help="ours; default: %(default)s")
+    add("--peers", nargs="+", choices=PEER_FORMATS, help="their weights' formats; default: those that ours race")
     add("--only-ours", action="store_true", help="no peers, for bench.compare")
     add("--profile", action="store_true", help="also time each of our kernels, with the first routing")
     add("--warm-seconds", type=float, default=1800, help="leave out the peers that have not compiled by then")
@@ -63,6 +64,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--tokens must be positive, got {min(arguments.tokens)}")
     if arguments.only_ours and not arguments.output:
         parser.error("--only-ours needs --output, so that it does not replace the saved race")
+    arguments.peers = arguments.peers or [theirs for ours, theirs in report.RACES if ours in arguments.recipes]
     return arguments
 
 
@@ -76,14 +78,15 @@ def _warmed_peers(arguments: argparse.Namespace) -> tuple[Field, Callable[[], Ab
     from .peers.warm import contenders, warm
 
     start, processes = time.monotonic(), max(min(len(os.sched_getaffinity(0)) - 2, _MAX_PROCESSES), 1)
-    outcomes = warm(arguments.layers, arguments.tokens, processes, arguments.warm_seconds)
+    outcomes = warm(arguments.layers, arguments.tokens, arguments.peers, processes, arguments.warm_seconds)
     ran = sum(error is None for error in outcomes.values())
     print(f"{ran} of the peers' {len(outcomes)} first calls ran, in {time.monotonic() - start:.0f} s", file=sys.stderr)
     from .peers.vllm_layers import session
 
     def field(layer: Layer, tokens: int) -> tuple[list[Contender], dict[str, str]]:
         late = "not compiled within --warm-seconds, or its process died"
-        errors = {peer: outcomes.get((layer.name, tokens, str(peer)), late) for peer in contenders(layer, tokens)}
+        peers = contenders(layer, tokens, arguments.peers)
+        errors = {peer: outcomes.get((layer.name, tokens, str(peer)), late) for peer in peers}
         return [peer for peer in errors if not errors[peer]], {str(peer): why for peer, why in errors.items() if why}
 
     return field, partial(session, torch.device("cuda", torch.cuda.current_device()))

@@ -22,7 +22,9 @@ RECIPES = {
     "fast": g8.Recipe("rowwise", fast_accum=True),
     "tensorwise": g8.Recipe("tensorwise"),
     "mxfp8": g8.Recipe("mxfp8"),
+    "mxfp4": g8.Recipe("mxfp4"),
 }
+PEER_FORMATS = ("rowwise", "blockwise", "bf16", "mxfp4")
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, expert ids and routing weights, to the layer's result
 
@@ -104,6 +106,14 @@ class Contender:
     name: str
     build: Callable[[Weights], Forward]
     variant: str = ""
+
+    @property
+    def weight_format(self) -> str:
+        return self.name.partition("_")[2]
+
+    @property
+    def max_error(self) -> float:
+        return reference.MXFP4_LAYER_ERROR if self.weight_format == "mxfp4" else reference.LAYER_ERROR
 
     def __str__(self) -> str:
         return f"{self.name} ({self.variant})" if self.variant else self.name

@@ -12,7 +12,7 @@ import torch
 from grouped_fp8._tools.timing import Graph, race
 
 from ..host import host_microseconds
-from ..reference import LAYER_ERROR, check
+from ..reference import check
 from .layers import Batch, Contender, Forward
 
 _TRIAL_ROUNDS = 3
@@ -68,7 +68,7 @@ class Heat:
         def error_of(contender: Contender) -> float:
             graph = self.graphs[contender]
             graph.run()
-            return check(f"{contender} with {routing} routing", graph.result, expected, LAYER_ERROR)
+            return check(f"{contender} with {routing} routing", graph.result, expected, contender.max_error)
 
         errors = {contender: self._attempt(contender, error_of) for contender in self.graphs}
         right = [contender for contender, error in errors.items() if error is not None]

@@ -10,7 +10,13 @@ from pathlib import Path
 from ..report import Results, Row, table
 
 # Each of ours races the peers whose weights have this format.
-_RACES = (("rowwise", "rowwise"), ("blockwise", "blockwise"), ("fast", "rowwise"), ("rowwise", "bf16"))
+RACES = (
+    ("rowwise", "rowwise"),
+    ("blockwise", "blockwise"),
+    ("fast", "rowwise"),
+    ("rowwise", "bf16"),
+    ("mxfp4", "mxfp4"),
+)
 _COLOURS = {"ours": "#0b5cad", "humming": "#e0a030", "triton": "#858585", "cutlass": "#bdbdbd", "deepgemm": "#5a9e6f"}
 _LIBRARIES = {"ours": "grouped-fp8", "humming": "Humming", "triton": "vLLM Triton"}
 _LIBRARIES |= {"cutlass": "vLLM CUTLASS", "deepgemm": "vLLM DeepGEMM"}
@@ -26,7 +32,7 @@ def best_peer(row: Row, weight_format: str) -> float | None:
 
 
 def _summary(rows: list[Row]) -> Iterator[list[str]]:
-    for ours, weight_format in _RACES:
+    for ours, weight_format in RACES:
         for routing in _distinct(rows, "routing"):
             ratios = {
                 (row["layer"], row["tokens"]): peer / row["us"][f"ours_{ours}"]

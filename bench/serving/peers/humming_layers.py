@@ -18,19 +18,26 @@ from vllm.model_executor.layers.quantization.utils.humming.activation import get
 from ..layers import Contender, Forward, Layer, Weights
 from .vllm_layers import ACTIVATIONS, formats
 
-# The scales of the weights, and of the activations.
-_SCALES = {"rowwise": ({}, {}), "blockwise": ({"group_size": 128, "group_size_n": 128}, {"group_size": 128})}
+_FP8, _MXFP4 = {"dtype": "float8e4m3"}, {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+# The formats of the weights, and of the activations.
+_MODES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "rowwise": (_FP8, _FP8),
+    "blockwise": (_FP8 | {"group_size": 128, "group_size_n": 128}, _FP8 | {"group_size": 128}),
+    "mxfp4": (_MXFP4, _FP8),
+    "mxfp4_bf16": (_MXFP4, {}),
+}
+_BF16_MAX_TOKENS = 1024  # beyond that, BF16 tensor cores are the limit
 _GROUPED_MIN_TOKENS = 1024  # sorting the rows pays only at prefill
 
 
-def _packed(weight: Tensor, weight_format: str) -> Any:
-    weight_scales, input_scales = _SCALES[weight_format]
+def _packed(weight: Tensor, mode: str) -> Any:
+    weight_config, input_config = _MODES[mode]
     G, N, K = weight.shape
     module = HummingLayer(
         N,
         K,
-        weight_config={"dtype": "float8e4m3", **weight_scales},
-        input_config={"dtype": "float8e4m3", **input_scales},
+        weight_config=dict(weight_config),
+        input_config=dict(input_config),
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=G,
@@ -99,15 +106,17 @@ def _grouped(layer: Layer, up: _Gemm, down: _Gemm, x: Tensor, ids: Tensor, score
 _FORMS = {"indexed": _indexed, "grouped_contiguous": _grouped}
 
 
-def _build(weight_format: str, gemm_type: str, tokens: int, weights: Weights) -> Forward:
-    key = f"humming_{weight_format}"
+def _build(mode: str, gemm_type: str, tokens: int, weights: Weights) -> Forward:
+    key = f"humming_{mode}"
     if key not in weights.peer_forms:
-        weights.peer_forms[key] = [_packed(weight, weight_format) for weight in weights.plain]
+        weights.peer_forms[key] = [_packed(weight, mode) for weight in weights.plain]
     up, down = (_Gemm(module, gemm_type, tokens * weights.layer.top_k) for module in weights.peer_forms[key])
     return partial(_FORMS[gemm_type], weights.layer, up, down)
 
 
 def contenders(layer: Layer, tokens: int) -> Iterator[Contender]:
-    for weight_format in formats(layer):
+    for weight_format in (*formats(layer), "mxfp4"):
         for gemm_type in _FORMS if tokens >= _GROUPED_MIN_TOKENS else ["indexed"]:
             yield Contender(f"humming_{weight_format}", partial(_build, weight_format, gemm_type, tokens), gemm_type)
+    if tokens <= _BF16_MAX_TOKENS:
+        yield Contender("humming_mxfp4", partial(_build, "mxfp4_bf16", "indexed", tokens), "indexed, BF16 activations")

@@ -6,26 +6,28 @@ import queue
 import sys
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import product
 from typing import Any
 
 import torch
 
-from ..layers import Batch, Contender, Layer, Weights
+from ..layers import PEER_FORMATS, Batch, Contender, Layer, Weights
 
 Key = tuple[str, int, str]  # the layer, the tokens and the contender with its variant
 
 # Slowest to compile first, so that no worker is left with a long task at the end.
 _NAMES = (
-    *("triton_blockwise", "triton_rowwise", "humming_blockwise", "humming_rowwise"),
+    *("triton_blockwise", "triton_rowwise", "humming_mxfp4", "humming_blockwise", "humming_rowwise"),
     *("deepgemm_blockwise", "cutlass_rowwise", "triton_bf16"),
 )
 
 
-def contenders(layer: Layer, tokens: int) -> list[Contender]:
+def contenders(layer: Layer, tokens: int, formats: Collection[str] = PEER_FORMATS) -> list[Contender]:
     from . import humming_layers, vllm_layers  # slow, so the workers are started first
 
-    return [*vllm_layers.contenders(layer, tokens), *humming_layers.contenders(layer, tokens)]
+    peers = [*vllm_layers.contenders(layer, tokens), *humming_layers.contenders(layer, tokens)]
+    return [peer for peer in peers if peer.weight_format in formats]
 
 
 def _run_once(layer: Layer, name: str, sizes: Iterable[int], outcomes: Any) -> None:
@@ -46,28 +48,33 @@ def _run_once(layer: Layer, name: str, sizes: Iterable[int], outcomes: Any) -> N
 
 
 @torch.no_grad()
-def _work(tasks: Any, sizes: list[int], outcomes: Any) -> None:
+def _work(tasks: Any, outcomes: Any) -> None:
     from .vllm_layers import session
 
-    for layer, name in iter(tasks.get, None):
+    for name, layer, sizes in iter(tasks.get, None):
         with session(torch.device("cuda", torch.cuda.current_device())):
             _run_once(layer, name, sizes, outcomes)
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def warm(layers: list[Layer], sizes: list[int], processes: int, seconds: float) -> dict[Key, str | None]:
+def warm(
+    layers: list[Layer], sizes: list[int], formats: Collection[str], processes: int, seconds: float
+) -> dict[Key, str | None]:
     """For each peer that was reached in time, None if it ran and otherwise its error."""
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
     tasks, outcomes = context.Queue(), context.Queue()
-    for task in [(layer, name) for name in _NAMES for layer in layers] + [None] * processes:
+    names = [name for name in _NAMES if name.partition("_")[2] in formats]
+    # With few peers, each size is a task of its own, so that every worker has some.
+    shares = [sizes] if len(names) * len(layers) >= processes else [[tokens] for tokens in sizes]
+    for task in [*product(names, layers, shares), *[None] * processes]:
         tasks.put(task)
-    workers = [context.Process(target=_work, args=(tasks, sizes, outcomes)) for _ in range(processes)]
+    workers = [context.Process(target=_work, args=(tasks, outcomes)) for _ in range(processes)]
     found: dict[Key, str | None] = {}
     try:
         for worker in workers:
             worker.start()
-        total = sum(len(contenders(layer, tokens)) for layer in layers for tokens in sizes)
+        total = sum(len(contenders(layer, tokens, formats)) for layer in layers for tokens in sizes)
         while len(found) < total and time.monotonic() < deadline:
             is_done = not any(worker.is_alive() for worker in workers)
             try:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from bench.problems import HERE
-from bench.reference import LAYER_ERROR, check
+from bench.reference import check
 from bench.serving import report
 from bench.serving.__main__ import parse_layer
 from bench.serving.layers import RECIPES, Batch, Weights, our_contenders
@@ -26,9 +26,9 @@ def test_our_layers_pass_the_check_only_with_their_own_routing(layer):
     assert all(len(set(picks)) == len(picks) for picks in batch.ids[1].tolist())
     for contender in our_contenders(list(RECIPES)):
         result = contender.build(batch.weights)(*batch.inputs(1))
-        assert 0.03 < check(contender.name, result, batch.expected(1), LAYER_ERROR) < 0.08
+        assert 1 / 3 < check(contender.name, result, batch.expected(1), contender.max_error) / contender.max_error < 0.9
         with pytest.raises(RuntimeError, match="is wrong"):
-            check(contender.name, result, uniform, LAYER_ERROR)
+            check(contender.name, result, uniform, contender.max_error)
 
 
 @pytest.mark.parametrize("text", ["qwen", "a=8,2,128", "a=8,0,128,64", "a=2,8,128,64", "a=8,2,128,64,relu"])

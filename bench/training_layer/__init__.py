@@ -1,0 +1,1 @@
+"""The race of a whole expert layer, forward and backward."""
