@@ -14,6 +14,11 @@ const GroupExtent* extents_of(const Tensor& extents) {
   return static_cast<const GroupExtent*>(extents.data_ptr());
 }
 
+template <class Element>
+Element* data_or_null(const OptionalTensor& tensor) {
+  return tensor ? static_cast<Element*>(tensor->data_ptr()) : nullptr;
+}
+
 int rows_of(const Tensor& x) { return x.numel() / x.sizes().back(); }
 
 FloatRows view_rows(const Tensor& x) {
@@ -36,7 +41,7 @@ Tensor group_extents(const Tensor& x, const OptionalTensor& offs, const Optional
 }
 
 // At least as many runs of 128 rows as the groups have.
-int most_squares(const Tensor& x, int groups) { return rows_of(x) / kBlockwiseBlock + groups; }
+int most_squares(int rows, int groups) { return rows / kBlockwiseBlock + groups; }
 
 // `scale` is [G, rows, blocks], [G, rows] or [G], as its weight format has it.
 Prequantized view_prequantized(const Tensor& scale, const Format& format) {
@@ -52,15 +57,19 @@ Prequantized view_prequantized(const Tensor& scale, const Format& format) {
 std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
     const Tensor& input, const Tensor& extents, const Name& recipe, const MaybeName& rounding, bool fold,
     int64_t alignment, int64_t padded_rows, bool is_weight, bool with_rows, const OptionalTensor& x_scale,
-    const MaybeName& x_recipe, const OptionalTensor& column_amax) {
+    const MaybeName& x_recipe, const OptionalTensor& column_amax, const OptionalTensor& x_row_of_row,
+    const OptionalTensor& second_half) {
   if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor, Tensor, Tensor>("_quantize_transposed", input, extents, recipe,
-                                                         rounding, fold, alignment, padded_rows, is_weight,
-                                                         with_rows, x_scale, x_recipe, column_amax);
+    return call_portable<Tensor, Tensor, Tensor, Tensor>(
+        "_quantize_transposed", input, extents, recipe, rounding, fold, alignment, padded_rows, is_weight,
+        with_rows, x_scale, x_recipe, column_amax, x_row_of_row, second_half);
   }
   const CudaCall cuda(input);
-  const Tensor x = x_scale ? with_aligned_rows(input, false) : with_plain_rows(input);
-  const int rows = rows_of(x), columns = x.sizes().back(), groups = extents.size(0);
+  Tensor x = x_scale ? with_aligned_rows(input, false) : with_plain_rows(input);
+  const OptionalTensor second = as_contiguous(second_half);
+  if (second) x = as_contiguous(x);
+  const int rows = x_row_of_row ? x_row_of_row->numel() : rows_of(x) * (second ? 2 : 1);
+  const int columns = x.sizes().back(), groups = extents.size(0);
   TransposeArgs args{};
   args.x = {x.data_ptr(), *joint_stride(x, 1)};
   args.dtype = dtype_of(x.scalar_type());
@@ -69,7 +78,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
   args.columns = columns;
   args.extents = extents_of(extents);
   args.groups = groups;
-  args.squares = most_squares(x, groups);
+  args.squares = most_squares(rows, groups);
+  args.x_row_of_row = data_or_null<const int>(x_row_of_row);
+  args.second_half = data_or_null<const void>(second);
   args.alignment = alignment;
   const Format& format = recipe_named(kBackward, recipe).format(is_weight);
   args.form = transposed_form(format.id, fold);
@@ -79,7 +90,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_transposed_op(
   const bool in_blocks = format.has_blocks() && !fold;
   const Format& stored =
       in_blocks ? recipe_named(kBackward, recipe).activations : format_of(FormatId::kFp8Row);
-  const Sizes shape = with_rows ? leading_sizes(x, 0) : Sizes{0, columns};
+  const Sizes shape = with_rows && !x_row_of_row ? leading_sizes(x, 0) : Sizes{with_rows ? rows : 0, columns};
   const Tensor data = empty_fp8(x, shape), scale = empty_scales(data, stored);
   const Tensor transposed = empty_fp8(x, {columns, padded_rows});
   const Tensor transposed_scale =
@@ -123,6 +134,99 @@ std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, cons
   return {data, scale, maxima};
 }
 
+using ActivationGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+ActivationGradients activation_backward_op(const Tensor& input, const Tensor& input_grad,
+                                           const OptionalTensor& offs, const OptionalTensor& sizes,
+                                           const OptionalTensor& slot_weights,
+                                           const OptionalTensor& slot_of_row,
+                                           const OptionalTensor& token_of_row, const OptionalTensor& x_scale,
+                                           const OptionalTensor& dy_scale, bool with_fp8, bool with_plain,
+                                           bool with_activated, const Name& activation, const MaybeName& gate,
+                                           double alpha, std::optional<double> limit, double up_bias) {
+  if (!has_kernels(input)) {
+    return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
+        "_activation_backward", input, input_grad, offs, sizes, slot_weights, slot_of_row, token_of_row,
+        x_scale, dy_scale, with_fp8, with_plain, with_activated, activation, gate, alpha, limit, up_bias);
+  }
+  const CudaCall cuda(input);
+  QuantizeCall call{describe(input), false, "rowwise", {activation, gate, alpha, limit, up_bias}};
+  call.offs = describe(offs), call.sizes = describe(sizes);
+  const Quantization job = check_quantize(call);
+  const Tensor hidden = with_plain_rows(input), grad = with_plain_rows(input_grad);
+  const OptionalTensor weights = as_contiguous(slot_weights);
+  const auto shape = [&](bool wanted, std::initializer_list<int64_t> columns) {
+    Sizes result = wanted ? leading_sizes(hidden, 1) : Sizes{0};
+    result.insert(result.end(), columns);
+    return result;
+  };
+  const int64_t width = hidden.sizes().back();
+  const Tensor data = empty_fp8(hidden, shape(with_fp8, {width})),
+               scale = empty_dense(hidden, shape(with_fp8, {}), ScalarType::Float),
+               exponents = empty_dense(hidden, shape(x_scale.has_value(), {}), ScalarType::Int),
+               plain = empty_dense(hidden, shape(with_plain, {width}), ScalarType::BFloat16),
+               activated =
+                   dy_scale ? empty_fp8(hidden, shape(true, {job.columns}))
+                            : empty_dense(hidden, shape(with_activated, {job.columns}), ScalarType::BFloat16),
+               activated_exponents = empty_dense(hidden, shape(dy_scale.has_value(), {}), ScalarType::Int),
+               weight_grads =
+                   empty_dense(hidden, weights ? leading_sizes(*weights, 0) : Sizes{0}, ScalarType::Float);
+
+  ActivationGradArgs args{quantizer_args(hidden, job), {grad.data_ptr(), *joint_stride(grad, 1)}};
+  args.hidden.groups = view_groups(job.grouping, job.groups, job.rows, offs, sizes);
+  if (weights) {
+    args.weights = weights->data_ptr(), args.weight_dtype = dtype_of(weights->scalar_type());
+    args.weight_grads = static_cast<float*>(weight_grads.data_ptr());
+    clear_words(args.weight_grads, weight_grads.numel(), cuda.stream());
+  }
+  args.slot_of_row = data_or_null<const int>(slot_of_row);
+  args.token_of_row = data_or_null<const int>(token_of_row);
+  const auto carrying = [](const Tensor& rows, const OptionalTensor& other_scale,
+                           const Tensor& row_exponents) {
+    return CarryingRows{{rows.data_ptr(), round_up(rows.sizes().back(), kVectorBytes)},
+                        data_or_null<const float>(other_scale),
+                        static_cast<int*>(row_exponents.data_ptr())};
+  };
+  if (with_fp8) args.hidden_grad = carrying(data, x_scale, exponents);
+  args.hidden_grad_scale = static_cast<float*>(scale.data_ptr());
+  if (with_plain) args.plain_hidden_grad = {plain.data_ptr(), width};
+  if (dy_scale) {
+    args.activated = carrying(activated, dy_scale, activated_exponents);
+  } else if (with_activated) {
+    args.plain_activated = {activated.data_ptr(), job.columns};
+  }
+  activation_backward(args, cuda.stream());
+  return {data, scale, exponents, plain, activated, activated_exponents, weight_grads};
+}
+
+std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& extents, int64_t alignment,
+                                            int64_t padded_rows, const OptionalTensor& exponents,
+                                            const OptionalTensor& x_row_of_row) {
+  if (!has_kernels(input)) {
+    return call_portable<Tensor, Tensor>("_transpose_fp8", input, extents, alignment, padded_rows, exponents,
+                                         x_row_of_row);
+  }
+  const CudaCall cuda(input);
+  const Tensor x = with_aligned_rows(input, false);
+  const int columns = x.sizes().back(), groups = extents.size(0);
+  const Tensor transposed = empty_fp8(x, {columns, padded_rows}),
+               scale = empty_dense(x, {groups, columns}, ScalarType::Float),
+               group_exponents = empty_dense(x, {groups}, ScalarType::Int);
+  TransposeFp8Args args{{x.data_ptr(), *joint_stride(x, 1)}};
+  args.x_row_of_row = data_or_null<const int>(x_row_of_row);
+  args.exponents = data_or_null<const int>(exponents);
+  args.group_exponents = static_cast<int*>(group_exponents.data_ptr());
+  args.columns = columns;
+  args.extents = extents_of(extents);
+  args.groups = groups;
+  args.squares = most_squares(x_row_of_row ? x_row_of_row->numel() : rows_of(x), groups);
+  args.alignment = alignment;
+  args.transposed = {transposed.data_ptr(), padded_rows};
+  args.scale = static_cast<float*>(scale.data_ptr());
+  transpose_fp8(args, cuda.stream());
+  return {transposed, scale};
+}
+
 Tensor pad_columns_op(const Tensor& input, const Tensor& extents, int64_t alignment, int64_t columns) {
   if (!has_kernels(input))
     return std::get<0>(call_portable<Tensor>("_pad_columns", input, extents, alignment, columns));
@@ -139,7 +243,7 @@ Tensor group_sums(const Tensor& input, const Tensor& extents) {
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input);
   const Tensor sums = empty_dense(x, {extents.size(0), x.sizes().back()}, ScalarType::Float);
-  const int squares = most_squares(x, extents.size(0));
+  const int squares = most_squares(rows_of(x), extents.size(0));
   const Tensor run_sums = empty_dense(x, {squares, x.sizes().back()}, ScalarType::Float);
   sum_groups(view_rows(x), extents_of(extents), extents.size(0), squares,
              static_cast<float*>(run_sums.data_ptr()), static_cast<float*>(sums.data_ptr()), cuda.stream());
@@ -176,6 +280,8 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_group_extents", TORCH_BOX(&group_extents));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
   library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
+  library.impl("_activation_backward", TORCH_BOX(&activation_backward_op));
+  library.impl("_transpose_fp8", TORCH_BOX(&transpose_fp8_op));
   library.impl("_pad_columns", TORCH_BOX(&pad_columns_op));
   library.impl("_group_sums", TORCH_BOX(&group_sums));
   library.impl("_wgrad_gemm_bf16", TORCH_BOX(&wgrad_gemm_bf16));

@@ -72,6 +72,7 @@ void bind_checks(py::module_& module) {
              });
   module.def("check_fold",
              [](const Described& data, const Described& scale) { check_fold(info(data), info(scale)); });
+  module.def("check_e2m1", [](const Described& data) { check_e2m1(info(data)); });
   module.def("check_repad",
              [](const Described& source, const Described& offs, int64_t alignment, int64_t rows, bool pad) {
                check_repad(info(source), info(offs), alignment, rows, pad);

@@ -4,6 +4,7 @@
 
 #include "core/checks.h"
 #include "core/sm90/cost_model.h"
+#include "core/sm90/variants.h"
 #include "core/tuning.h"
 
 namespace py = pybind11;
@@ -50,6 +51,9 @@ void bind_choices(py::module_& module) {
       choices.emplace_back(kTiles[choice.tile].name, choice.tokens);
     }
     return choices;
+  });
+  module.def("gathers", [](const Problem& problem, int tokens, const Gpu& gpu) {
+    return sm90::gathering_plan(problem, tokens, make_plan(problem, gpu, {}), gpu, {}).has_value();
   });
   module.def(
       "tile_names",

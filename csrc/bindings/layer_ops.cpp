@@ -1,6 +1,6 @@
 // The whole expert layer as one operator: dispatch, up GEMM, activation, down GEMM and combine. It has the
 // bits of those steps' own operators, but takes less host time, may gather in the up GEMM, and never touches
-// unused rows.
+// unused rows. Training calls its first two steps alone.
 #include <utility>
 
 #include "bindings/operands.h"
@@ -74,17 +74,11 @@ struct Projection {
   const OptionalTensor& bias;
 };
 
-struct Layer {
-  const Tensor& x;
-  const OptionalTensor& x_scale;
-  const Tensor &expert_ids, &expert_weights;
-  const OptionalTensor& expert_map;
-  bool weight_input;
-  Projection up, down;
+// How a layer's GEMMs read their operands.
+struct GemmOptions {
   const Name& recipe;
   const MaybeName& rounding;
   bool fold, fast_accum;
-  ActivationOptions activation;
 
   // Either operand of a rowwise GEMM may be tensorwise, and folded MX operands are rowwise.
   const Recipe& gemm_recipe() const {
@@ -92,20 +86,61 @@ struct Layer {
     return fold || is_row_scaled(named.scaling) ? recipe_of(RecipeId::kRowwise) : named;
   }
 
-  bool has_gemm_kernels() const { return has_kernels(x) && support(x).multiplies(gemm_recipe().scaling); }
+  bool has_kernels_for(const Tensor& x) const {
+    return has_kernels(x) && support(x).multiplies(gemm_recipe().scaling);
+  }
 
-  // One of the two GEMMs, less its x, its groups and where its output is.
-  GemmArgs gemm_args(const Projection& projection, const Format& format, const Picks& picks, int64_t k,
-                     ScalarType dtype) const {
+  // One GEMM, less its x, its groups and where its output is.
+  GemmArgs gemm_args(const Projection& projection, const Format& format, int rows, int likely_unused_rows,
+                     int64_t k, ScalarType dtype, const Tensor& x) const {
     GemmArgs args{};
-    args.problem = check_layer_gemm({picks.slots(), k, format, describe(projection.w),
-                                     describe(projection.scale), describe(projection.bias), gemm_recipe(),
-                                     fast_accum, dtype_of(dtype), dtype_name(dtype), x.get_device_index()});
-    args.problem.likely_unused_rows = picks.likely_dropped();
+    args.problem = check_layer_gemm({rows, k, format, describe(projection.w), describe(projection.scale),
+                                     describe(projection.bias), gemm_recipe(), fast_accum, dtype_of(dtype),
+                                     dtype_name(dtype), x.get_device_index()});
+    args.problem.likely_unused_rows = likely_unused_rows;
     args.out.row_stride = args.problem.n;
     args.out_dtype = dtype_of(dtype);
     return args;
   }
+};
+
+// Dispatches the tokens and multiplies their rows, gathering in the GEMM where that pays. `args` has its
+// groups and weights, and `find_output` gives the output's address once the rows have theirs.
+template <class FindOutput>
+void multiply_tokens(const Tensor& x, const OptionalTensor& x_scale, const Format& format,
+                     DispatchArgs& dispatching, GemmArgs& args, const Overrides& overrides,
+                     Workspace& workspace, const CudaCall& call, FindOutput find_output) {
+  const int count = x.size(0), slots = args.problem.m;
+  const int64_t hidden = x.size(1), x_bytes = count * std::max(dispatching.tokens.x.row_stride, hidden);
+  const bool may_gather = !dispatching.weights && x_bytes < kMaxGatheredBytes;
+  const GroupedGemm gemm(args.problem, call.gpu(), overrides, {true, may_gather ? count : 0});
+  const bool gathers_x = gemm.gathers() && x_scale;
+  const int data_rows = gemm.gathers() ? count : slots;
+  const Fp8Rows rows(workspace, format, gathers_x ? 0 : data_rows, slots, hidden);
+  dispatching.keeps_token_order = gemm.gathers();
+  dispatching.tokens.data = rows.data();
+  dispatching.tokens.scale = rows.scale();
+  dispatching.next_weights = args.w;
+  dispatching.next_group_bytes = args.w.row_stride * (args.problem.n - 1);
+  dispatch(dispatching, call.stream());
+
+  rows.feed(args);
+  if (gathers_x) args.x = dispatching.tokens.x;
+  if (x_scale && x_scale->dim() == 0) args.x_scale = {x_scale->data_ptr()};
+  args.picks = dispatching.picks;
+  args.slot_of_row = dispatching.routing.slot_of_row;
+  args.out.data = find_output();
+  run_gemm(gemm, args, x, call);
+}
+
+struct Layer : GemmOptions {
+  const Tensor& x;
+  const OptionalTensor& x_scale;
+  const Tensor &expert_ids, &expert_weights;
+  const OptionalTensor& expert_map;
+  bool weight_input;
+  Projection up, down;
+  ActivationOptions activation;
 
   // Allocates the result last, if `out` is not given.
   Tensor run(const OptionalTensor& out, ScalarType dtype) const;
@@ -116,14 +151,14 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   const OptionalTensor none, weights = expert_weights;
   const Picks picks(expert_ids, expert_map, up.w.size(0));
   const Tokens tokens(x, x_scale, weight_input ? weights : none, recipe, rounding, fold);
-  const int count = x.size(0), slots = picks.slots();
+  const int count = x.size(0), slots = picks.slots(), dropped = picks.likely_dropped();
   const int64_t hidden = x.size(1), element_bytes = float_bytes(dtype_of(dtype));
 
-  GemmArgs up_args = gemm_args(up, tokens.format(), picks, hidden, dtype);
+  GemmArgs up_args = gemm_args(up, tokens.format(), slots, dropped, hidden, dtype, x);
   const int64_t up_sizes[] = {slots, up_args.problem.n};
   const TensorInfo up_info{up_sizes, 2, up_args.out_dtype, dtype_name(dtype), x.get_device_index()};
   const Quantization job = check_quantize({up_info, false, recipe, activation, rounding, fold});
-  GemmArgs down_args = gemm_args(down, job.result_format(), picks, job.columns, dtype);
+  GemmArgs down_args = gemm_args(down, job.result_format(), slots, dropped, job.columns, dtype, x);
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
 
@@ -131,6 +166,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
       sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), current_overrides());
 
   DispatchArgs dispatching = tokens.dispatch_args();
+  dispatching.picks = picks.per_token();
   RouteArgs& routing = dispatching.routing = picks.route_args();
   const int64_t routing_words = routing.groups + int64_t{2} * slots;
   const int64_t routing_bytes = (routing_words + route_scratch_words(slots, routing.groups)) * sizeof(int);
@@ -154,29 +190,9 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
 
   // Each step's input is freed before the step after it allocates.
   Scratch up_out{};
-  {
-    const int64_t x_bytes = count * std::max(dispatching.tokens.x.row_stride, hidden);
-    const bool may_gather = !weight_input && x_bytes < kMaxGatheredBytes;
-    const GroupedGemm gemm(up_args.problem, call.gpu(), overrides, {true, may_gather ? count : 0});
-    const bool gathers_x = gemm.gathers() && x_scale;
-    const int data_rows = gemm.gathers() ? count : slots;
-    const Fp8Rows rows(workspace, tokens.format(), gathers_x ? 0 : data_rows, slots, hidden);
-    dispatching.picks = up_args.picks = picks.per_token();
-    dispatching.keeps_token_order = gemm.gathers();
-    dispatching.tokens.data = rows.data();
-    dispatching.tokens.scale = rows.scale();
-    dispatching.next_weights = up_args.w;
-    dispatching.next_group_bytes = up_args.w.row_stride * (up_args.problem.n - 1);
-    dispatch(dispatching, call.stream());
-
-    rows.feed(up_args);
-    if (gathers_x) up_args.x = dispatching.tokens.x;
-    if (x_scale && x_scale->dim() == 0) up_args.x_scale = {x_scale->data_ptr()};
-    up_args.slot_of_row = routing.slot_of_row;
-    up_out = workspace.take(slots * up_args.out.row_stride * element_bytes);
-    up_args.out.data = up_out.data;
-    run_gemm(gemm, up_args, x, call);
-  }
+  multiply_tokens(x, x_scale, tokens.format(), dispatching, up_args, overrides, workspace, call, [&] {
+    return (up_out = workspace.take(slots * up_args.out.row_stride * element_bytes)).data;
+  });
 
   Scratch down_out{};
   {
@@ -220,7 +236,8 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
       down_scale, bias_down, recipe, rounding, fold, fast_accum, activation, gate, alpha, limit, up_bias
 
 Layer layer_of(G8_LAYER_PARAMETERS) {
-  return {x,
+  return {{recipe, rounding, fold, fast_accum},
+          x,
           x_scale,
           expert_ids,
           expert_weights,
@@ -228,16 +245,12 @@ Layer layer_of(G8_LAYER_PARAMETERS) {
           weight_input,
           {w_up, up_scale, bias_up},
           {w_down, down_scale, bias_down},
-          recipe,
-          rounding,
-          fold,
-          fast_accum,
           {activation, gate, alpha, limit, up_bias}};
 }
 
 void moe_out(Tensor out, G8_LAYER_PARAMETERS) {
   const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
-  if (layer.has_gemm_kernels()) {
+  if (layer.has_kernels_for(x)) {
     layer.run(out, out.scalar_type());
   } else {
     call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS);
@@ -246,13 +259,42 @@ void moe_out(Tensor out, G8_LAYER_PARAMETERS) {
 
 Tensor moe(G8_LAYER_PARAMETERS, ScalarType dtype) {
   const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
-  if (!layer.has_gemm_kernels()) return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype));
+  if (!layer.has_kernels_for(x)) return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype));
   return layer.run(std::nullopt, dtype);
+}
+
+Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const Tensor& offs,
+                          const Tensor& row_of_slot, const Tensor& slot_of_row, const Tensor& w,
+                          const Tensor& w_scale, const OptionalTensor& bias, const Name& recipe,
+                          const MaybeName& rounding, bool fold, bool fast_accum, int64_t likely_unused_rows,
+                          ScalarType dtype) {
+  const GemmOptions options{recipe, rounding, fold, fast_accum};
+  if (!options.has_kernels_for(x)) {
+    return std::get<0>(call_portable<Tensor>("_multiply_tokens", x, x_scale, offs, row_of_slot, slot_of_row,
+                                             w, w_scale, bias, recipe, rounding, fold, fast_accum,
+                                             likely_unused_rows, dtype));
+  }
+  const CudaCall call(x);
+  const Tokens tokens(x, x_scale, std::nullopt, recipe, rounding, fold);
+  const int slots = row_of_slot.numel();
+  GemmArgs args =
+      options.gemm_args({w, w_scale, bias}, tokens.format(), slots, likely_unused_rows, x.size(1), dtype, x);
+  const Tensor out = empty_dense(x, {slots, args.problem.n}, dtype);
+  if (slots == 0) return out;
+  args.groups = view_groups(Grouping::kOffsets, args.problem.groups, slots, offs);
+  const Tensor weights = set_weights(args, w, w_scale, bias, call.gpu());
+  DispatchArgs dispatching = tokens.dispatch_args(row_of_slot);
+  dispatching.routing.slot_of_row = static_cast<int*>(slot_of_row.data_ptr());
+  Workspace workspace(x, INT64_MAX);
+  multiply_tokens(x, x_scale, tokens.format(), dispatching, args, current_overrides(), workspace, call,
+                  [&] { return out.data_ptr(); });
+  return out;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
+  library.impl("_multiply_tokens", TORCH_BOX(&multiply_tokens_op));
   library.impl("_moe", TORCH_BOX(&moe));
   library.impl("_moe_out", TORCH_BOX(&moe_out));
 }

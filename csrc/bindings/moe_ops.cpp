@@ -46,6 +46,18 @@ std::tuple<Tensor, Tensor, Tensor> route_op(const Tensor& expert_ids, int64_t gr
   return {routing.ends, routing.row_of_slot, routing.slot_of_row};
 }
 
+// The rows' data and scales.
+std::tuple<Tensor, Tensor> dispatch_rows(const Tensor& x, const OptionalTensor& x_scale, const Format& format,
+                                         DispatchArgs args, const CudaCall& cuda) {
+  const Tensor data = empty_fp8(x, {args.routing.picks.slots, x.size(1)});
+  Tensor scale = empty_scales(data, format);
+  if (x_scale && x_scale->dim() == 0) torch::stable::copy_(scale, *x_scale);
+  args.tokens.data = {data.data_ptr(), round_up(x.size(1), kVectorBytes)};
+  args.tokens.scale = view_row_scales(scale, format.has_blocks());
+  dispatch(args, cuda.stream());
+  return {data, scale};
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch_op(const Tensor& x, const OptionalTensor& x_scale,
                                                                const Tensor& expert_ids,
                                                                const OptionalTensor& expert_map,
@@ -60,17 +72,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch_op(const Tensor& x, 
   const Picks picks(expert_ids, expert_map, groups);
   const Tokens tokens(x, x_scale, input_weights, recipe, rounding, fold);
   const Routing routing(picks, expert_ids);
-  const Tensor data = empty_fp8(x, {picks.slots(), x.size(1)});
-  Tensor scale = empty_scales(data, tokens.format());
-  if (x_scale && x_scale->dim() == 0) torch::stable::copy_(scale, *x_scale);
-
   DispatchArgs args = tokens.dispatch_args();
   args.routing = routing.args;
   args.picks = picks.per_token();
-  args.tokens.data = {data.data_ptr(), round_up(x.size(1), kVectorBytes)};
-  args.tokens.scale = view_row_scales(scale, tokens.format().has_blocks());
-  dispatch(args, cuda.stream());
+  const auto [data, scale] = dispatch_rows(x, x_scale, tokens.format(), args, cuda);
   return {data, scale, routing.ends, routing.row_of_slot, routing.slot_of_row};
+}
+
+std::tuple<Tensor, Tensor> to_rows(const Tensor& x, const OptionalTensor& x_scale, const Tensor& row_of_slot,
+                                   const Name& recipe, const MaybeName& rounding, bool fold) {
+  if (!has_kernels(x))
+    return call_portable<Tensor, Tensor>("_to_rows", x, x_scale, row_of_slot, recipe, rounding, fold);
+  const CudaCall cuda(x);
+  const Tokens tokens(x, x_scale, std::nullopt, recipe, rounding, fold);
+  return dispatch_rows(x, x_scale, tokens.format(), tokens.dispatch_args(row_of_slot), cuda);
 }
 
 GatherArgs view_gather(const Tensor& rows, const Tensor& index) {
@@ -145,6 +160,15 @@ Tokens::Tokens(const Tensor& x, const OptionalTensor& x_scale, const OptionalTen
   if (weights_) args_.weights = weights_->data_ptr(), args_.weight_dtype = dtype_of(weights_->scalar_type());
 }
 
+DispatchArgs Tokens::dispatch_args(const Tensor& row_of_slot) const {
+  DispatchArgs args = args_;
+  args.is_routed = true;
+  args.picks = row_of_slot.size(1);
+  args.routing.picks.slots = row_of_slot.numel();
+  args.routing.row_of_slot = integers(row_of_slot);
+  return args;
+}
+
 void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& index_weights,
                      const CudaCall& call) {
   const OptionalTensor weights = as_contiguous(index_weights);
@@ -159,6 +183,7 @@ void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& i
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_route", TORCH_BOX(&route_op));
   library.impl("_dispatch", TORCH_BOX(&dispatch_op));
+  library.impl("_to_rows", TORCH_BOX(&to_rows));
   library.impl("_gather_sum", TORCH_BOX(&gather_sum_op));
   library.impl("_gather_sum_out", TORCH_BOX(&gather_sum_out));
   library.impl("_gather_dot", TORCH_BOX(&gather_dot_op));

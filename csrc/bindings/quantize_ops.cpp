@@ -11,7 +11,7 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
               const OptionalTensor& amax_limit_tensor, const GroupsView& groups) {
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input);
-  const Tensor data = empty_fp8(x, leading_sizes(x, 1, {job.columns}));
+  const Tensor data = empty_data(x, leading_sizes(x, 1, {job.columns}), job.format);
   const Tensor scale = empty_scales(data, job.result_format());
   QuantizeArgs args = quantizer_args(x, job, data, scale);
   args.amax_limit = call.amax_limit.value_or(args.amax_limit);
@@ -49,6 +49,18 @@ Quantized fold(const Tensor& mx_data, const Tensor& mx_scale) {
   return {folded, row_scales};
 }
 
+Tensor widen(const Tensor& data) {
+  check_e2m1(describe(data));
+  if (!has_kernels(data)) return std::get<0>(call_portable<Tensor>("_widen_e2m1", data));
+  const CudaCall cuda(data);
+  const Tensor packed = with_aligned_rows(data, false);
+  const int64_t row_bytes = packed.sizes().back(), columns = 2 * row_bytes;
+  const Tensor widened = empty_fp8(packed, leading_sizes(packed, 1, {columns}));
+  widen_e2m1({packed.data_ptr(), *joint_stride(packed, 1)}, {widened.data_ptr(), columns},
+             packed.numel() / row_bytes, columns, cuda.stream());
+  return widened;
+}
+
 Quantized quantize(const Tensor& x, const Name& recipe, const MaybeName& activation,
                    const MaybeName& rounding, bool fold, std::optional<double> amax_limit,
                    const OptionalTensor& amax_limit_tensor, const OptionalTensor& offs,
@@ -72,6 +84,7 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("quantize", TORCH_BOX(&quantize));
   library.impl("quantize_weight", TORCH_BOX(&quantize_weight));
   library.impl("fold", TORCH_BOX(&fold));
+  library.impl("_widen_e2m1", TORCH_BOX(&widen));
 }
 
 }  // namespace g8::bindings

@@ -37,6 +37,8 @@ class Tokens {
 
   // Has no routing, data or scale yet.
   const DispatchArgs& dispatch_args() const { return args_; }
+  // For tokens that are routed already.
+  DispatchArgs dispatch_args(const Tensor& row_of_slot) const;
 
  private:
   Tensor x_;

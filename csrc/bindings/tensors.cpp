@@ -88,6 +88,12 @@ Tensor empty_dense(const Tensor& like, const Sizes& sizes, ScalarType type) {
   return empty_rows(like, sizes, type, sizes.empty() ? 1 : std::max<int64_t>(sizes.back(), 1));
 }
 
+Tensor empty_data(const Tensor& like, Sizes sizes, const Format& format) {
+  if (format.per_byte() == 1) return empty_fp8(like, sizes);
+  sizes.back() /= format.per_byte();
+  return empty_dense(like, sizes, ScalarType::Byte);
+}
+
 Tensor empty_fp8(const Tensor& like, const Sizes& sizes) {
   return empty_rows(like, sizes, ScalarType::Float8_e4m3fn, round_up(sizes.back(), kVectorBytes));
 }
@@ -109,7 +115,9 @@ Tensor empty_scales(const Tensor& data, const Format& format) {
     case ScaleGranularity::kRow: return empty_dense(data, leading_sizes(data, 1), type);
     case ScaleGranularity::kBlock: break;
   }
-  const int64_t columns = data.sizes().back(), across = ceil_div(columns, format.block_columns);
+  const int64_t columns = data.sizes().back() * format.per_byte(),
+                across = ceil_div(columns, format.block_columns);
+  if (format.id == FormatId::kMxfp4) return empty_dense(data, leading_sizes(data, 1, {across}), type);
   if (format.block_rows > 1) {
     const int64_t down = ceil_div(data.size(data.dim() - 2), format.block_rows);
     return empty_dense(data, leading_sizes(data, 2, {down, across}), type);
@@ -202,7 +210,7 @@ QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job) {
 QuantizeArgs quantizer_args(const Tensor& x, const Quantization& job, const Tensor& data,
                             const Tensor& scale) {
   QuantizeArgs args = quantizer_args(x, job);
-  args.data = {data.data_ptr(), round_up(job.columns, kVectorBytes)};
+  args.data = {data.data_ptr(), round_up(job.columns / job.format.per_byte(), kVectorBytes)};
   // Only scales that go by row are found through strides.
   const Format& format = job.result_format();
   args.scale =

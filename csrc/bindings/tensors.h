@@ -35,6 +35,8 @@ Tensor empty_rows(const Tensor& like, const Sizes& sizes, ScalarType type, int64
 Tensor empty_dense(const Tensor& like, const Sizes& sizes, ScalarType type);
 // Rows padded to kVectorBytes.
 Tensor empty_fp8(const Tensor& like, const Sizes& sizes);
+// The same in any format. `sizes` count elements.
+Tensor empty_data(const Tensor& like, Sizes sizes, const Format& format);
 
 // How the quantizers lay out the scales of a matrix, in a format whose blocks are one row high.
 struct ScaleLayout {

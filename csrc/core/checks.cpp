@@ -131,7 +131,7 @@ Shape scale_shape(const TensorInfo& data, const Format& format) {
     case ScaleGranularity::kBlock:
       return leading(data, 2)
           .then(ceil_div(data.size(-2), format.block_rows))
-          .then(ceil_div(data.size(-1), format.block_columns));
+          .then(ceil_div(data.size(-1) * format.per_byte(), format.block_columns));
   }
   throw std::logic_error("grouped_fp8: unknown scale granularity");
 }
@@ -143,7 +143,7 @@ void check_scale(const Checker& check, const char* name, const TensorInfo& scale
   // Either operand of a rowwise product may be tensorwise.
   const Format& tensorwise = recipe_of(RecipeId::kTensorwise).format(is_weight);
   if (format.granularity == ScaleGranularity::kRow && scale_shape(data, tensorwise).matches(scale)) return;
-  if (is_weight && format.scale == Dtype::kE8m0) {
+  if (is_weight && format.id == FormatId::kMxfp8) {
     const int64_t blocked_bytes = round_up(data.size(-2), kBlockedRows) *
                                   round_up(ceil_div(data.size(-1), format.block_columns), kBlockedColumns);
     if (leading(data, 2).then(blocked_bytes).matches(scale)) return;
@@ -152,12 +152,14 @@ void check_scale(const Checker& check, const char* name, const TensorInfo& scale
 }
 
 void check_quantize_options(const char* function, const Checker& check, const QuantizeCall& call,
-                            const Format& format) {
+                            const Recipe& recipe) {
+  const Format& format = recipe.format(call.is_weight);
   const bool mx = format.scale == Dtype::kE8m0;
-  if (!mx && (call.rounding || call.fold)) {
-    refuse(function, call.fold ? "fold" : "rounding", " applies to mxfp8 only, got recipe '", call.recipe,
-           "'");
-  }
+  if (call.fold && format.id != FormatId::kMxfp8)
+    refuse(function, "fold applies to mxfp8 only, got recipe '", call.recipe, "'");
+  // Under mxfp4 it concerns the weights, and activations pass it by.
+  if (call.rounding && recipe.weights.scale != Dtype::kE8m0)
+    refuse(function, "rounding applies to mxfp8 and mxfp4 only, got recipe '", call.recipe, "'");
   if (call.rounding && call.rounding != "rceil" && call.rounding != "floor") {
     refuse(function, "rounding must be 'rceil' or 'floor', got '", *call.rounding, "'");
   }
@@ -186,10 +188,13 @@ Problem check_gemm(const GemmCall& call) {
   if (b.dims != 3 && (b.dims != 2 || a.dims != 2 || call.offs || call.sizes)) {
     refuse(function, "b must be [G, N, K], or [N, K] with a 2-D a and no groups, got shape ", text(b));
   }
-  if (a.size(-1) != b.size(-1)) {
-    refuse(function, "a and b must end in the same K, got shapes ", text(a), " and ", text(b));
+  const bool is_packed = recipe.weights.per_byte() > 1;
+  if (a.size(-1) != b.size(-1) * recipe.weights.per_byte()) {
+    refuse(function, "a and b must end in ", is_packed ? "K and K / 2" : "the same K", ", got shapes ",
+           text(a), " and ", text(b));
   }
-  const int64_t m = check.rows(a), n = b.size(-2), k = b.size(-1), groups = b.dims == 3 ? b.size(0) : 1;
+  if (is_packed) check_mxfp4_columns(function, a.size(-1));
+  const int64_t m = check.rows(a), n = b.size(-2), k = a.size(-1), groups = b.dims == 3 ? b.size(0) : 1;
   check_problem(function, m, n, k, groups);
 
   const Grouping grouping = check.grouping(call.offs, call.sizes);
@@ -252,7 +257,8 @@ Quantization check_quantize(const QuantizeCall& call) {
     refuse(function, "activation '", *call.activation.name,
            "' halves x's last size, which must be even, got shape ", text(x));
   }
-  check_quantize_options(function, check, call, format);
+  check_quantize_options(function, check, call, recipe);
+  if (format.id == FormatId::kMxfp4) check_mxfp4_columns(function, x.size(-1));
 
   const Grouping grouping = check.grouping(call.offs, call.sizes);
   int64_t groups = call.offs ? call.offs->size(0) : call.sizes ? call.sizes->size(0) : 1;
@@ -275,6 +281,15 @@ void check_fold(const TensorInfo& data, const TensorInfo& scale) {
     refuse("fold", "scale needs one entry for each 32 of data's last size, got shapes ", text(scale), " and ",
            text(data));
   }
+}
+
+void check_e2m1(const TensorInfo& data) {
+  const char* function = "_widen_e2m1";
+  const Checker check(function, "data", data);
+  check.typed("data", data, Dtype::kUint8);
+  if (data.dims < 1) refuse(function, "data must be [..., K / 2], got shape ", text(data));
+  check_problem(function, check.rows(data), 1, 2 * data.size(-1), 1);
+  check_mxfp4_columns(function, 2 * data.size(-1));
 }
 
 int check_repad(const TensorInfo& source, const TensorInfo& offs, int64_t alignment, int64_t rows, bool pad) {

@@ -72,6 +72,7 @@ struct Quantization {
 Quantization check_quantize(const QuantizeCall& call);
 
 void check_fold(const TensorInfo& data, const TensorInfo& scale);
+void check_e2m1(const TensorInfo& data);
 
 // These return how many groups there are. `rows` and `columns` are the result's.
 int check_repad(const TensorInfo& source, const TensorInfo& offs, int64_t alignment, int64_t rows, bool pad);

@@ -16,7 +16,7 @@ class ArgumentError : public std::runtime_error {
 // Throws "<function>: <parts>".
 template <class... Parts>
 [[noreturn]] void refuse(const char* function, const Parts&... parts) {
-  std::ostringstream message;
+  std::ostringstream message(std::ios::out);  // the default constructor is newer than manylinux_2_28 allows
   message << function << ": ";
   (message << ... << parts);
   throw ArgumentError(message.str());

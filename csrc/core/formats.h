@@ -24,11 +24,14 @@ enum class Scaling {
   kRowFast,     // one scale a row; the whole sum stays in the tensor cores
   kBlock128,    // float32 scales for each 128 of K
   kMx,          // e8m0 scales for each 32 of K
+  kMxfp4,       // the same for 4-bit weights, and one scale for each row of x
 };
 
 constexpr bool is_row_scaled(Scaling scaling) {
   return scaling == Scaling::kRowPrecise || scaling == Scaling::kRowFast;
 }
+
+G8_HOST_DEVICE constexpr int weights_per_byte(Scaling scaling) { return scaling == Scaling::kMxfp4 ? 2 : 1; }
 
 enum class FormatId {
 #define G8_FORMAT(id, ...) id,
@@ -38,14 +41,15 @@ enum class FormatId {
 struct Format {
   FormatId id;
   const char* name;
-  Dtype element;
-  int bits;  // of an element
+  Dtype element;  // as stored: a byte of e2m1 holds two, with the even one in its low half
+  int bits;       // of an element
   Dtype scale;
   ScaleGranularity granularity;
   int block_rows;  // under one scale; 0 stands for all of them
   int block_columns;
 
   constexpr bool has_blocks() const { return granularity == ScaleGranularity::kBlock; }
+  constexpr int per_byte() const { return 8 / bits; }
 };
 
 inline constexpr Format kFormats[] = {

@@ -90,9 +90,17 @@ void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_
   check_range(function, "K", k, 1, kMaxExtent);
 }
 
+void check_mxfp4_columns(const char* function, int64_t k) {
+  if (k % kMxBlock) refuse(function, "mxfp4 needs K to be a multiple of ", kMxBlock, ", got ", k);
+}
+
 Problem problem_named(const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
                       int64_t groups, Scaling scaling) {
   check_problem(function, m, n, k, groups);
+  if (scaling == Scaling::kMxfp4) {
+    check_mxfp4_columns(function, k);
+    if (layout == "wgrad") refuse(function, "layout 'wgrad' needs trainable weights, got recipe 'mxfp4'");
+  }
   const auto grouped = [&](Grouping grouping) {
     return Problem{int(m), int(n), int(k), int(groups), grouping, scaling};
   };

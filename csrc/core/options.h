@@ -25,6 +25,7 @@ struct ActivationOptions {
 };
 Activation activation_named(const char* function, const ActivationOptions& options);
 
+void check_mxfp4_columns(const char* function, int64_t k);
 void check_problem(const char* function, int64_t m, int64_t n, int64_t k, int64_t groups);
 
 // A call as users describe it: by a layout's name, and by the forward pass's sizes even for "wgrad".

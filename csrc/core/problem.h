@@ -51,6 +51,7 @@ struct Problem {
   int likely_unused_rows = 0;  // a hint for planning
 
   G8_HOST_DEVICE constexpr bool is_wgrad() const { return kind == GemmKind::kWgrad; }
+  constexpr int weight_row_bytes() const { return k / weights_per_byte(scaling); }
   constexpr int likely_rows() const { return m - likely_unused_rows; }
 };
 

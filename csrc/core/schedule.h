@@ -24,16 +24,15 @@ struct GroupTable {
 
  private:
   G8_HOST_DEVICE int first_above(const int* ends, int value) const {
-    int low = 0, high = groups - 1;
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (ends[middle] > value) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
+    // Quarters and not halves, since three reads together take no longer than one.
+    const int last = groups - 1;
+    int low = 0;
+    for (int size = groups; size > 1;) {
+      size = (size + 3) >> 2;
+      const auto is_passed = [&](int parts) { return ends[smaller(low + parts * size - 1, last)] <= value; };
+      low += (is_passed(1) + is_passed(2) + is_passed(3)) * size;
     }
-    return low;
+    return smaller(low, last);
   }
 };
 
@@ -72,7 +71,8 @@ struct Schedule {
   int most_rows = INT32_MAX;
 
   G8_HOST_DEVICE int token_tiles(int rows) const {
-    return rows >= least_rows && rows <= most_rows ? ceil_div(rows, tile_tokens) : 0;
+    if (rows < least_rows || rows > most_rows) return 0;
+    return rows <= tile_tokens ? rows > 0 : quotient(rows - 1, tile_tokens) + 1;  // dividing is slow
   }
   G8_HOST_DEVICE int work_count(const GroupTable& table) const { return tiles(table) + halved_tiles(table); }
 

@@ -10,13 +10,15 @@
 namespace g8 {
 namespace {
 
+const std::string kQuerying =
+    "querying the GPU (this build needs a CUDA " + std::to_string(CUDART_VERSION / 1000) +
+    " driver or later; reinstall with an nvcc that suits the driver, or set GROUPED_FP8_PORTABLE=1)";
+
 Device query(int index) {
   if (is_portable_everywhere()) return {};  // which then needs no driver that our runtime can use
   const auto attribute = [&](cudaDeviceAttr name) {
     int value;
-    check_cuda(
-        cudaDeviceGetAttribute(&value, name, index),
-        "querying the GPU (the kernels need a CUDA 13 driver; GROUPED_FP8_PORTABLE=1 runs without them)");
+    check_cuda(cudaDeviceGetAttribute(&value, name, index), kQuerying.c_str());
     return value;
   };
   const double memory_bytes =

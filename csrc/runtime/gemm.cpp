@@ -42,15 +42,23 @@ void run_sm90(GemmArgs args, const Plan& plan, void* scratch, cudaStream_t strea
 #endif
 }
 
-void run_sm100(const GemmArgs& args, const Plan& plan, void* scratch, cudaStream_t stream) {
-  switch (plan.tile) {
 #ifdef G8_HAS_SM100
+CutlassKernel sm100_kernel_of(TileId tile) {
+  switch (tile) {
 #define G8_SM100_TILE(name, ...) \
-  case name: return run_cutlass_gemm(launch_sm100_gemm<name>, args, plan.blocks, scratch, stream);
+  case name: return sm100_kernel<name>();
 #include "core/kernels.def"
-#endif
-    default: refuse_missing(kTiles[plan.tile].name);
+    default: refuse_missing(kTiles[tile].name);
   }
+}
+#endif
+
+void run_sm100(const GemmArgs& args, const Plan& plan, void* scratch, cudaStream_t stream) {
+#ifdef G8_HAS_SM100
+  run_cutlass_gemm(sm100_kernel_of(plan.tile), args, plan.blocks, scratch, stream);
+#else
+  refuse_missing(kTiles[plan.tile].name);
+#endif
 }
 
 }  // namespace
@@ -76,7 +84,7 @@ GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides
 int64_t GroupedGemm::scratch_bytes(const GemmArgs& args) const {
 #ifdef G8_HAS_SM100
   if (kTiles[plan_.tile].architecture == Architecture::kSm100)
-    return carve_cutlass_arrays(args, plan_.blocks, nullptr).total_bytes;
+    return carve_cutlass_arrays(sm100_kernel_of(plan_.tile), args, plan_.blocks, nullptr).total_bytes;
 #endif
   const bool expands = expands_tokens(plan_) || (second_plan_ && expands_tokens(*second_plan_));
   return expands ? 2 * expanded_columns(args) * x_groups(args).rows : 0;

@@ -11,6 +11,7 @@ void run_quantizer(const QuantizeArgs& args, FormatId format, bool fold, const G
     case FormatId::kFp8Block: return quantize_blockwise(args, stream);
     case FormatId::kFp8Square: return quantize_squares(args, stream);
     case FormatId::kMxfp8: return fold ? quantize_rows(args, true, stream) : quantize_mx(args, stream);
+    case FormatId::kMxfp4: return quantize_mxfp4(args, stream);
   }
 }
 

@@ -43,9 +43,10 @@ void launch_plain(const CutlassArrays& arrays, int, cudaStream_t stream) {
   plain_kernel<kMx, Out><<<arrays.entries, 512, 0, stream>>>(arrays);
 }
 
-CutlassLauncher plain_launcher(bool is_mx, bool has_float_output) {
-  if (has_float_output) return is_mx ? launch_plain<true, float> : launch_plain<false, float>;
-  return is_mx ? launch_plain<true, __nv_bfloat16> : launch_plain<false, __nv_bfloat16>;
+CutlassKernel plain_stand_in(bool is_mx, bool has_float_output) {
+  const auto no_workspace = [](int, int) { return int64_t{0}; };
+  if (has_float_output) return {no_workspace, is_mx ? launch_plain<true, float> : launch_plain<false, float>};
+  return {no_workspace, is_mx ? launch_plain<true, __nv_bfloat16> : launch_plain<false, __nv_bfloat16>};
 }
 
 }  // namespace g8::test

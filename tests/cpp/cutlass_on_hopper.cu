@@ -13,8 +13,6 @@ struct Hopper {
   using EpilogueSchedule = cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative;
 };
 
-void launch_cutlass_on_hopper(const CutlassArrays& arrays, int sm_count, cudaStream_t stream) {
-  sm100::CutlassGemm<Hopper, false, float>::launch(arrays, sm_count, stream);
-}
+CutlassKernel cutlass_on_hopper() { return sm100::CutlassGemm<Hopper, false, float>::kernel(); }
 
 }  // namespace g8::test

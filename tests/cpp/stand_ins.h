@@ -6,8 +6,8 @@
 namespace g8::test {
 
 // Rowwise, with float32 sums.
-void launch_cutlass_on_hopper(const CutlassArrays& arrays, int sm_count, cudaStream_t stream);
+CutlassKernel cutlass_on_hopper();
 
-CutlassLauncher plain_launcher(bool is_mx, bool has_float_output);
+CutlassKernel plain_stand_in(bool is_mx, bool has_float_output);
 
 }  // namespace g8::test

@@ -86,12 +86,12 @@ void check_call(GemmArgs args, const std::vector<Expected>& groups, bool valid, 
     args.out = {out.device, n}, args.out_dtype = dtype;
     args.problem.has_float_output = dtype != Dtype::kBfloat16;
     const bool to_float = args.problem.has_float_output;
-    const Buffer<uint8_t> scratch(carve_cutlass_arrays(args, sm_count, nullptr).total_bytes,
+    const CutlassKernel kernel = to_float && !is_mx ? cutlass_on_hopper() : plain_stand_in(is_mx, to_float);
+    const Buffer<uint8_t> scratch(carve_cutlass_arrays(kernel, args, sm_count, nullptr).total_bytes,
                                   [] { return 0xff; });
-    run_cutlass_gemm(to_float && !is_mx ? launch_cutlass_on_hopper : plain_launcher(is_mx, to_float), args,
-                     sm_count, scratch.device, nullptr);
+    run_cutlass_gemm(kernel, args, sm_count, scratch.device, nullptr);
     out.download();
-    check_arrays(args, carve_cutlass_arrays(args, sm_count, scratch.device), groups);
+    check_arrays(args, carve_cutlass_arrays(kernel, args, sm_count, scratch.device), groups);
     for (int row = 0; row < m; ++row) {
       double error = 0, norm = 0;
       for (int i = row * n; i < (row + 1) * n; ++i) {

@@ -102,7 +102,7 @@ void test_blackwell_choices() {
   for (const auto& [m, tokens] :
        {std::pair{0, 32}, {256, 32}, {257, 64}, {512, 64}, {1024, 128}, {1025, 256}, {1 << 20, 256}}) {
     EXPECT(name(m, Scaling::kRowFast) == "sm100_256x" + std::to_string(tokens));
-    EXPECT(name(m, Scaling::kMx) == "sm100_256x" + std::to_string(std::max(tokens, 128)) + "_mx");
+    EXPECT(name(m, Scaling::kMx) == "sm100_256x" + std::to_string(std::max(tokens, 64)) + "_mx");
     EXPECT(name(m, Scaling::kRowPrecise, true) == "sm100_256x128_f32");
   }
   EXPECT(candidates({9, 9, 9, 1, Grouping::kUniform, Scaling::kBlock128}, b200).empty());

@@ -50,6 +50,13 @@ def random_operands(sizes, recipe, device, n=N, k=K, rows=None, sample=torch.ran
     return x, g8.quantize_weight(sample(len(sizes), n, k, device=device), recipe)
 
 
+def random_mxfp4(shape, device, spread=5):
+    """Any of the 16 codes, under scales from 2^-spread to 2^spread that differ in every block."""
+    data = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    scale = torch.randint(127 - spread, 128 + spread, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+    return g8.QuantizedTensor(data.to(device), scale.to(device), "mxfp4")
+
+
 def varied(*shape, device, dtype=torch.float32):
     """Magnitudes that differ by row and by column, so that a misplaced scale shows."""
     levels = 2.0 ** torch.randint(-3, 4, (*shape[:-1], 1)) * 2.0 ** torch.randint(-3, 4, shape[-1:])

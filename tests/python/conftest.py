@@ -2,6 +2,10 @@ import pytest
 import torch
 
 import grouped_fp8 as g8
+from grouped_fp8._triton import tiles
+
+GPU_BACKEND = g8.backend("cuda") if torch.cuda.is_available() else None
+TRITON_TILES = {tile.name: tile for tile in tiles.TILES}
 
 
 def pytest_addoption(parser):
@@ -16,17 +20,15 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        reason = "needs a GPU"
-    elif g8.backend("cuda") == "portable":
-        reason = "needs a Hopper GPU and its kernels"
-    else:
-        return
     for item in items:
-        # Tests that take any device still run on another GPU, where they cover the portable backend.
-        runs_anywhere = torch.cuda.is_available() and "device" in item.fixturenames
-        if item.get_closest_marker("gpu") and not runs_anywhere:
-            item.add_marker(pytest.mark.skip(reason=reason))
+        if not item.get_closest_marker("gpu"):
+            continue
+        if GPU_BACKEND is None:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif GPU_BACKEND == "portable" and "device" not in item.fixturenames:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU with GEMM kernels"))
+        elif GPU_BACKEND != "sm90" and item.get_closest_marker("hopper"):
+            item.add_marker(pytest.mark.skip(reason="concerns the Hopper kernels"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +46,15 @@ def recipe(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in g8.configs())])
-def target(request):
+def _targets():
+    names = TRITON_TILES if GPU_BACKEND == "triton" else g8.configs()
+    return ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in names)]
+
+
+@pytest.fixture(params=_targets())
+def target(request, monkeypatch):
     """A device: the CPU, then the GPU with each configuration forced."""
-    with g8.override(None if request.param == "cpu" else request.param):
+    if request.param in TRITON_TILES:
+        monkeypatch.setattr(tiles, "choose_tile", lambda *_: TRITON_TILES[request.param])
+    with g8.override(request.param if request.param in g8.configs() else None):
         yield "cpu" if request.param == "cpu" else "cuda"

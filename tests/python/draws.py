@@ -16,13 +16,20 @@ def draw_size(rng, limit):
 
 
 def draw_recipe(rng):
-    name = rng.choice(["tensorwise", "rowwise", "rowwise", "blockwise", "mxfp8", "mxfp8"])
+    name = rng.choice(["tensorwise", "rowwise", "rowwise", "blockwise", "mxfp8", "mxfp8", "mxfp4"])
+    if name == "mxfp4":
+        return g8.Recipe(name, rounding=rng.choice([None, "floor"]))
     fields = {"wgrad_bf16": rng.random() < 0.2, "alignment": rng.choice([None, None, 32, 96, 256])}
     if name == "mxfp8":
         fields |= {"rounding": rng.choice([None, "floor"]), "fold": rng.random() < 0.4}
     if name in ("tensorwise", "rowwise") or fields.get("fold"):
         fields["fast_accum"] = rng.random() < 0.4
     return g8.Recipe(name, **fields)
+
+
+def fitted(k, recipe):
+    """The nearest K, upwards, that the recipe takes."""
+    return -(-k // 32) * 32 if recipe.name == "mxfp4" else k
 
 
 def draw_override(rng):

@@ -1,7 +1,9 @@
 """Inputs for the expert layer, and its float64 reference."""
 
+from functools import partial
+
 import torch
-from reference import activated, rounded
+from reference import BLOCK, E8M0, activated, quantized, rounded
 
 import grouped_fp8 as g8
 
@@ -35,33 +37,86 @@ def _by_group(rows, w, sizes):
     return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(sizes), w, strict=True)])
 
 
-class _QuantizedProduct(torch.autograd.Function):
-    """Each of the three products quantizes its operands along the dimension that it sums."""
+def _biased(rows, bias, sizes):
+    return rows if bias is None else rows + bias.repeat_interleave(torch.tensor(sizes, device=rows.device), 0)
+
+
+def _wgrad(dy, x, sizes, round_dy, round_x):
+    """Each operand's rows of one group go through its function first."""
+    pairs = zip(dy.split(sizes), x.split(sizes), strict=True)
+    return torch.stack([round_dy(a).T @ round_x(b) if len(a) else a.double().T @ b.double() for a, b in pairs])
+
+
+def _under_powers_of_two(x, dims):
+    amax = x.abs().amax(dims, keepdim=True) if len(x) else x.new_ones(())
+    scale = (amax / 448).log2().ceil().exp2().clamp_min(1e-300)
+    return (x / scale).to(torch.float8_e4m3fn).double() * scale
+
+
+def _row_scales(x, recipe):
+    """Of x's rows in a recipe that has one for each."""
+    if recipe.fold:
+        return E8M0[quantized(x, "mxfp8", rounding=recipe.rounding)[1].amax(-1).long()].to(x.device)[:, None]
+    return quantized(x, "rowwise")[1].double().to(x.device)[:, None]
+
+
+class _QuantizedLayer(torch.autograd.Function):
+    """Both passes as docs/training.md defines them."""
 
     @staticmethod
-    def forward(ctx, rows, w, sizes, recipe):
-        ctx.values = rows.detach(), w.detach(), sizes, recipe
-        return _by_group(rounded(rows, recipe), rounded(w, recipe, True), sizes)
+    def forward(ctx, rows, weights, w_up, w_down, bias_up, bias_down, sizes, recipe, activation):
+        hidden = _biased(_by_group(rounded(rows, recipe), rounded(w_up, recipe, True), sizes), bias_up, sizes)
+        a = rounded(activated(hidden, activation), recipe)
+        ctx.values = rows, weights, w_up, w_down, bias_down, hidden, sizes, recipe, activation
+        return _biased(_by_group(a, rounded(w_down, recipe, True), sizes), bias_down, sizes) * weights
 
     @staticmethod
     def backward(ctx, dy):
-        rows, w, sizes, recipe = ctx.values
-        dw = [
-            rounded(left.T, recipe) @ rounded(right.T, recipe).T if len(left) else left.T @ right
-            for left, right in zip(dy.split(sizes), rows.split(sizes), strict=True)
-        ]
-        return _by_group(rounded(dy, recipe), rounded(w.mT, recipe, True), sizes), torch.stack(dw), None, None
+        x, weights, w_up, w_down, bias_down, hidden, sizes, recipe, activation = ctx.values
+        has_blocks = recipe.name in BLOCK and not recipe.fold
+        by_rows = recipe if recipe.name in BLOCK else g8.Recipe("rowwise")
+        da = _by_group(rounded(dy, by_rows), rounded(w_down.mT, recipe, True), sizes).bfloat16().double()
+        with torch.enable_grad():
+            hidden = hidden.detach().requires_grad_()
+            a = activated(hidden, activation)
+        dh, a = torch.autograd.grad(a, hidden, da * weights)[0], a.detach()
+        d_weights = (a * da).sum(1, keepdim=True)
+        if bias_down is not None:
+            d_weights += (dy * _biased(0 * dy, bias_down, sizes)).sum(1, keepdim=True)
+        d_biases = [torch.stack([part.sum(0) for part in each.split(sizes)]) for each in (dh, dy * weights)]
+
+        dh_fp8 = rounded(dh.bfloat16() if has_blocks else dh, by_rows if has_blocks else g8.Recipe("rowwise"))
+        if recipe.wgrad_bf16 or has_blocks:
+
+            def by_columns(part):
+                return part.double() if recipe.wgrad_bf16 else rounded(part.T, recipe).T
+
+            plain = [each.bfloat16() if recipe.wgrad_bf16 else each for each in (x, dy)]
+            dw_up = _wgrad(dh.bfloat16(), plain[0], sizes, by_columns, by_columns)
+            dw_down = _wgrad(plain[1], (a * weights).bfloat16(), sizes, by_columns, by_columns)
+        else:
+            x_scale, dy_scale = _row_scales(x, by_rows), _row_scales(dy, by_rows)
+            dh, a = _under_powers_of_two(dh * x_scale, 1), _under_powers_of_two(a * weights * dy_scale, 1)
+            dh_fp8 = dh / x_scale if ctx.needs_input_grad[2] else dh_fp8
+            shifted = partial(_under_powers_of_two, dims=(0, 1))
+            dw_up = _wgrad(dh, rounded(x, by_rows) / x_scale, sizes, shifted, torch.clone)
+            dw_down = _wgrad(rounded(dy, by_rows) / dy_scale, a, sizes, torch.clone, shifted)
+        dx = _by_group(dh_fp8, rounded(w_up.mT, recipe, True), sizes)
+        d_biases = [each if needed else None for each, needed in zip(d_biases, ctx.needs_input_grad[4:], strict=False)]
+        return dx, d_weights, dw_up, dw_down, *d_biases, None, None, None
 
 
-def expected_rows(rows, w_up, w_down, sizes, recipe=None, activation="swiglu", bias_up=None, bias_down=None):
+def expected_rows(
+    rows, w_up, w_down, sizes, recipe=None, activation="swiglu", bias_up=None, bias_down=None, weights=None
+):
     """For rows sorted by expert. Differentiable, and unquantized if there is no recipe."""
-    counts = torch.tensor(sizes, device=rows.device)
-
-    def linear(rows, w, bias):
-        y = _QuantizedProduct.apply(rows, w, sizes, recipe) if recipe else _by_group(rows, w, sizes)
-        return y if bias is None else y + bias.double().repeat_interleave(counts, 0)
-
-    return linear(activated(linear(rows.double(), w_up.double(), bias_up), activation), w_down.double(), bias_down)
+    weights = torch.ones_like(rows[:, :1]) if weights is None else weights
+    tensors = [each if each is None else each.double() for each in (rows, weights, w_up, w_down, bias_up, bias_down)]
+    if recipe:
+        return _QuantizedLayer.apply(*tensors, sizes, recipe, activation)
+    rows, weights, w_up, w_down, bias_up, bias_down = tensors
+    hidden = _biased(_by_group(rows, w_up, sizes), bias_up, sizes)
+    return _biased(_by_group(activated(hidden, activation), w_down, sizes), bias_down, sizes) * weights
 
 
 def sorted_picks(ids, groups):
@@ -75,5 +130,7 @@ def expected(x, w_up, w_down, ids, weights, recipe=None, activation="swiglu", we
     token, pick, sizes = sorted_picks(ids, len(w_up))
     weight = weights[token, pick, None].double()
     rows = x[token].double() * (weight if weight_input else 1)
-    rows = expected_rows(rows, w_up, w_down, sizes, recipe, activation, **bias)
-    return torch.zeros_like(x, dtype=torch.float64).index_add(0, token, rows * (1 if weight_input else weight))
+    rows = expected_rows(
+        rows, w_up, w_down, sizes, recipe, activation, weights=None if weight_input else weight, **bias
+    )
+    return torch.zeros_like(x, dtype=torch.float64).index_add(0, token, rows)

@@ -10,7 +10,7 @@ from torch.nn import functional
 import grouped_fp8 as g8
 
 FP8 = torch.float8_e4m3fn
-BLOCK = {"blockwise": 128, "mxfp8": 32}
+BLOCK = {"blockwise": 128, "mxfp8": 32, "mxfp4": 32}
 
 
 def _gpt_oss(x):
@@ -55,6 +55,7 @@ def _e4m3_value(byte):
 
 
 E4M3 = torch.tensor([_e4m3_value(byte) for byte in range(256)], dtype=torch.float64)
+E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], dtype=torch.float64)
 E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], dtype=torch.float64)
 
 
@@ -65,9 +66,12 @@ def raw(tensor):
 
 def values(q):
     """What a QuantizedTensor stands for."""
-    data = E4M3.to(q.device)[q.data.view(torch.uint8).long()]
-    name = q.recipe.name
-    scale = E8M0.to(q.device)[q.scale.view(torch.uint8).long()] if name == "mxfp8" else q.scale.double()
+    name, codes = q.recipe.name, q.data.view(torch.uint8).long()
+    if name == "mxfp4":
+        data = E2M1.to(q.device)[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
+    else:
+        data = E4M3.to(q.device)[codes]
+    scale = E8M0.to(q.device)[q.scale.view(torch.uint8).long()] if name.startswith("mx") else q.scale.double()
     if name not in BLOCK:
         return data * scale[(..., *[None] * (data.ndim - scale.ndim))]
     scale = scale[..., torch.arange(data.shape[-1], device=q.device) // BLOCK[name]]
@@ -86,14 +90,29 @@ def product(x, w, sizes, bias=None):
     return result
 
 
-def _encode_e4m3(scaled):
-    """Nearest, ties to even, saturating."""
-    grid = E4M3[:127].numpy()
-    magnitude = np.minimum(np.abs(scaled.astype(np.float64)), 448)
-    above = np.clip(np.searchsorted(grid, magnitude), 1, 126)
+def _nearest(scaled, grid):
+    """The index of each magnitude's nearest in the grid. Ties go to even, and larger values saturate."""
+    magnitude = np.minimum(np.abs(scaled.astype(np.float64)), grid[-1])
+    above = np.clip(np.searchsorted(grid, magnitude), 1, len(grid) - 1)
     midpoint = (grid[above - 1] + grid[above]) / 2
-    byte = np.where((magnitude > midpoint) | ((magnitude == midpoint) & (above % 2 == 0)), above, above - 1)
-    return np.where(np.isnan(scaled), 0x7F, byte | np.signbit(scaled) << 7).astype(np.uint8)
+    return np.where((magnitude > midpoint) | ((magnitude == midpoint) & (above % 2 == 0)), above, above - 1)
+
+
+def _encode_e4m3(scaled):
+    byte = _nearest(scaled, E4M3[:127].numpy()) | np.signbit(scaled) << 7
+    return np.where(np.isnan(scaled), 0x7F, byte).astype(np.uint8)
+
+
+def _quantized_mxfp4(w, rounding):
+    """By the OCP MX specification, whose scale is "floor". "rceil" is the least under which nothing saturates."""
+    blocks = w.astype(np.float64).reshape(*w.shape[:-1], -1, 32)
+    amax = np.abs(blocks).max(-1)
+    exponent = np.floor(np.log2(amax)) - 2 if rounding == "floor" else np.ceil(np.log2(amax / 6))
+    exponent = np.where(np.isfinite(amax), np.maximum(exponent, -127), np.nan)
+    scaled = (blocks / np.exp2(exponent)[..., None]).reshape(w.shape)
+    codes = np.where(np.isnan(scaled), 0, _nearest(scaled, E2M1[:8].numpy()) + 8 * np.signbit(scaled))
+    parts = codes[..., 0::2] + 16 * codes[..., 1::2], np.nan_to_num(exponent + 127, nan=255)
+    return tuple(torch.from_numpy(part.astype(np.uint8)) for part in parts)
 
 
 def _block_max(magnitudes, block, axis):
@@ -105,6 +124,8 @@ def quantized(x, recipe, is_weight=False, rounding=None, amax_limit=np.inf):
     """The data bytes and the scale (float32, or e8m0 bytes) that docs/recipes.md defines."""
     x = x.detach().float().cpu().numpy()
     with np.errstate(all="ignore"):
+        if recipe == "mxfp4":
+            return _quantized_mxfp4(x, rounding) if is_weight else quantized(torch.from_numpy(x), "rowwise")
         if recipe in BLOCK:
             amax, along_k = _block_max(np.abs(x), BLOCK[recipe], -1)
             spreads = [along_k]
@@ -134,10 +155,16 @@ def folded(q):
     return torch.from_numpy(_encode_e4m3((values(q).cpu() / row_scale[..., None]).numpy())), row_scale.float()
 
 
+def wrapped(data, scale, name, is_weight):
+    """What `quantized` gives, as a QuantizedTensor."""
+    if name != "mxfp4":
+        return g8.QuantizedTensor(data.view(FP8), scale, name)
+    return g8.QuantizedTensor(data, scale, name) if is_weight else wrapped(data, scale, "rowwise", False)
+
+
 def rounded(x, recipe, is_weight=False):
     """x after quantization along its last dimension."""
-    data, scale = quantized(x, recipe.name, is_weight, recipe.rounding)
-    q = g8.QuantizedTensor(data.view(FP8), scale, recipe.name)
+    q = wrapped(*quantized(x, recipe.name, is_weight, recipe.rounding), recipe.name, is_weight)
     if recipe.fold:
         data, scale = folded(q)
         q = g8.QuantizedTensor(data.view(FP8), scale, "rowwise")

@@ -48,7 +48,7 @@ int next_cut(const Problem& problem, const Kernel& kernel, int tokens) {
 // longer to launch, which would show in a masked call whose slabs are nearly empty, unless that has many
 // weights to read.
 bool may_cluster(const Problem& problem, const Gpu& gpu, int sm_count) {
-  const double weight_bytes = double(problem.groups) * problem.n * problem.k;
+  const double weight_bytes = double(problem.groups) * problem.n * problem.weight_row_bytes();
   return sm_count == gpu.sm_count &&
          (problem.grouping != Grouping::kMasked || weight_bytes >= kMinMaskedClusterBytes);
 }
@@ -68,8 +68,10 @@ void rank(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<Ti
 
 // Evicting weights first keeps x and the output in L2. Where those do not fit, or a line is shared by two
 // stages, it is slower: weights can leave before they are used up.
-int evict_first_rows(const Problem& problem) {
-  if (problem.k % kLineBytes) return 0;
+int evict_first_rows(const Problem& problem, const Kernel& kernel) {
+  const bool splits_lines = kernel.stage().k / weights_per_byte(problem.scaling) < kLineBytes;
+  if (problem.weight_row_bytes() % kLineBytes || (splits_lines && problem.scaling == Scaling::kMxfp4))
+    return 0;
   return kHalfOfL2Bytes / std::max(problem.k + int64_t{2} * problem.n, int64_t{1});
 }
 
@@ -78,7 +80,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const TileConfig& tile = kernel.tile();
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
-  const int blocks_per_sm = whole_gpu ? tile.blocks_per_sm : 1;
+  const int blocks_per_sm = whole_gpu ? kernel.blocks_per_sm() : 1;
   const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
   const SharedLayout shared =
       shared_layout(kernel, problem.groups, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
@@ -93,7 +95,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
   const bool can_halve = choice.tokens >= kMinHalvedRows && problem.m >= groups_with_rows * kMinHalvedRows;
   schedule.wave = can_halve ? clusters : 0;
-  schedule.evict_first_rows = evict_first_rows(problem);
+  schedule.evict_first_rows = evict_first_rows(problem, kernel);
 
   return Plan{choice.tile, schedule, clusters * tile.cluster, whole_gpu, &kernel, shared};
 }

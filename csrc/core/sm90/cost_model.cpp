@@ -57,6 +57,10 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
       return is_wgrad   ? G8_CLUSTER_COSTS(mx_wgrad)
              : is_small ? G8_COSTS(mx_small)
                         : G8_CLUSTER_COSTS(mx_large);
+    case MainloopId::kMxfp4:
+      return kernel.blocks_per_sm() > kernel.tile().blocks_per_sm ? G8_COSTS(mxfp4_crowded)
+             : is_small                                           ? G8_COSTS(mxfp4_small)
+                                                                  : G8_CLUSTER_COSTS(mxfp4_large);
   }
 #undef G8_CLUSTER_COSTS
 #undef G8_COSTS
@@ -126,11 +130,18 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * tokens));
   const bool is_misaligned =
       !problem_.is_wgrad() && !is_clustered && round_up(problem_.k, kVectorBytes) % kSectorBytes;
-  const double load = (tile.features + tokens) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
+  const double weight_bytes = 1.0 / weights_per_byte(problem_.scaling);  // of one
+  const double load =
+      (tile.features * weight_bytes + tokens) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
   const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? costs_.long_cluster : mainloop.cluster;
   const double slice = std::max(multiply, load) * (is_clustered ? cluster_share : 1);
   const double ends = mainloop.tile + costs_.store_per_token * tokens;
-  const double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
+  double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
+  // A block that expands weights gains little speed when the SM's other blocks have run out of tiles.
+  if (kernel.mainloop_id == MainloopId::kMxfp4 && !is_large) {
+    const double blocks = kernel.blocks_per_sm(), count = ceiling(tiles * per_sm_);
+    turns += costs_.mxfp4_idle_block * (ceiling(count / blocks) * blocks - count) / blocks;
+  }
   // An SM's second block runs beside its first, and hides some of its waits.
   const double hidden = is_large ? 0
                                  : std::min(turns - 1, 1.0) * costs_.second_block *
@@ -140,7 +151,8 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const double read = is_clustered ? costs_.cluster_dram : is_large ? costs_.large_dram : costs_.small_dram;
   const double write = costs_.write_dram + costs_.write_dram_per_token * tokens;
   const double passes = 1 + costs_.second_read * std::min(per_group - 1, 1.0);
-  const double dram = ((active_groups_ * n * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
+  const double dram =
+      ((active_groups_ * n * weight_bytes * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
 
   const double expand =
       kernel.mainloop().expands_tokens ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;

@@ -17,8 +17,9 @@ constexpr int warpgroups(const TileConfig& tile) { return ceil_div(tile.features
 // Rows of x in one TMA load.
 constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 16 ? 16 : 8; }
 
-// The scale words that an operand has for each 128 of K in a stage.
-enum class StageScales { kNone, kOne, kEachRow };
+// The scale words that an operand has for each 128 of K in a stage. kRowBytes is a row's e8m0 bytes as they
+// lie in memory, with one more word a stage because the row may start inside a word.
+enum class StageScales { kNone, kOne, kEachRow, kRowBytes };
 
 enum class MainloopId {
 #define G8_SM90_MAINLOOP(id, ...) id,
@@ -68,16 +69,26 @@ struct Kernel {
     return kind == GemmKind::kWgrad || mainloop().tokens_on_rows ? kMmaRows : smaller(token_box(tile()), 16);
   }
 
+  // Expanding 4-bit weights keeps a small tile's warps busy, so a further block has waits to fill.
+  constexpr int blocks_per_sm() const {
+    return tile().blocks_per_sm + (mainloop().scaling == Scaling::kMxfp4 && tile().tokens <= 16);
+  }
+
   constexpr StageShape stage() const {
-    const int k = tile().tile_k / (mainloop().expands_tokens ? 2 : 1), weight_k = smaller(k, kSliceBytes);
+    // Registers hold a whole stage of 4-bit weights once they are expanded.
+    const int tile_k = mainloop().scaling == Scaling::kMxfp4 ? smaller(tile().tile_k, 256) : tile().tile_k;
+    const int k = tile_k / (mainloop().expands_tokens ? 2 : 1);
+    const int row_bytes = k / weights_per_byte(mainloop().scaling);
+    const int slice_bytes = smaller(row_bytes, kSliceBytes), weight_slices = row_bytes / slice_bytes;
     // A single scale is padded, so that the next slice's stay 16-byte aligned.
-    const auto words = [](StageScales scales, int rows) {
+    const auto words = [&](StageScales scales, int rows) {
+      if (scales == StageScales::kRowBytes) return rows * (k / kSliceBytes + 1) / weight_slices;
       return scales == StageScales::kEachRow ? round_up(rows, 16) : scales == StageScales::kOne ? 4 : 0;
     };
     return {k,
-            k / weight_k,
-            tile().features * weight_k,
-            tile().tile_k / kSliceBytes,
+            weight_slices,
+            tile().features * slice_bytes,
+            tile_k / kSliceBytes,
             tile().tokens * kSliceBytes,
             words(mainloop().token_scales, tile().tokens),
             words(mainloop().weight_scales, tile().features)};

@@ -20,7 +20,7 @@ std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, cons
                                         const Overrides& overrides);
 
 // The overrides for a layer's two GEMMs. At a few tokens, fetching a second kernel's code takes longer than
-// its better tile saves, so both then take one tile.
+// its better tile saves, so both then take one tile, which loads its weights early.
 Overrides layer_overrides(const Problem& up, const Problem& down, const Gpu& gpu, Overrides overrides);
 
 }  // namespace g8::sm90

@@ -3,8 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/schedule.h"
-#include "kernels/common/views.h"
+#include "kernels/quantize/quantize.h"
 
 namespace g8 {
 
@@ -21,6 +20,54 @@ struct FloatRows {
 // where `squares` is at least as many runs of 128 rows as the groups have.
 void sum_groups(const FloatRows& x, const GroupExtent* extents, int groups, int squares, float* run_sums,
                 float* sums, cudaStream_t stream);
+
+// FP8 rows that are one operand of a wgrad, whose other operand has a scale for each row. Wgrad sums over the
+// rows, so it cannot apply those scales. These rows carry them instead: each is stored times the other's
+// scale, over 2 to the power of its entry in `exponents`.
+struct CarryingRows {
+  OutputView data;           // null if they are not wanted; 16-byte aligned rows
+  const float* other_scale;  // null if there is none to carry, and then there are no exponents
+  int* exponents;
+};
+
+inline constexpr int kNanExponent = 1 << 20;
+
+struct ActivationGradArgs {
+  QuantizeArgs hidden;  // the activation's input. Its data and scale are not used
+  InputView grad;       // bfloat16, of the activation's result, before any routing weight
+  const void* weights;  // null, or the routing weights, which multiply all the rows that are written
+  Dtype weight_dtype;
+  float* weight_grads;      // null with `weights`
+  const int* slot_of_row;   // indexes those two; null if the row does
+  const int* token_of_row;  // indexes each `other_scale`; null if the row does
+  CarryingRows hidden_grad;
+  float* hidden_grad_scale;  // what makes each of its rows the gradient itself
+  CarryingRows activated;
+  OutputView plain_hidden_grad;  // null, or the same two in bfloat16
+  OutputView plain_activated;
+};
+
+// All that lies between the two dgrads of an expert layer, from one read of the activation's input.
+void activation_backward(const ActivationGradArgs& args, cudaStream_t stream);
+
+struct TransposeFp8Args {
+  InputView x;              // 16-byte aligned rows
+  const int* x_row_of_row;  // null, or the row of x that each of the groups' rows is read from
+  const int* exponents;     // null, or those of CarryingRows
+  int* group_exponents;     // scratch for their maxima
+  int columns;
+  const GroupExtent* extents;
+  int groups;
+  int squares;  // at least as many runs of 128 rows as the groups have
+  int alignment;
+  OutputView transposed;
+  float* scale;  // [G, columns]
+};
+
+// Transposes each group, zero-padded to `alignment` columns. With exponents, it shifts each row to its
+// group's largest, which is exact unless a value underflows. Without, it only moves bytes, and every scale
+// is 1.
+void transpose_fp8(const TransposeFp8Args& args, cudaStream_t stream);
 
 // Each group's a^T b, [G, a.columns, b.columns], from bfloat16 operands whose rows can be read as whole
 // vectors.

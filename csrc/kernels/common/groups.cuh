@@ -31,15 +31,18 @@ inline constexpr int kGroupsAtOnce = 4;
 template <class Visit>
 __device__ __forceinline__ void for_each_own_group(const GroupsView& groups, int begin, int end,
                                                    Visit visit) {
-  const bool is_uniform = groups.grouping == Grouping::kUniform;
+  const bool is_uniform = groups.grouping == Grouping::kUniform,
+             is_offsets = groups.grouping == Grouping::kOffsets;
   const unsigned available = has_slabs(groups.grouping) ? groups.slab_rows() : groups.rows;
 #pragma unroll 1
   for (int first = begin; first < end; first += kGroupsAtOnce) {
     int64_t values[1 + kGroupsAtOnce] = {};  // from the group before `first`
     const auto load = [&](const auto* source) {
+      source += (first - 1) * groups.stride;
 #pragma unroll
-      for (int i = 0; i <= kGroupsAtOnce; ++i)
-        values[i] = __ldcg(source + min(max(first - 1 + i, 0), end - 1) * groups.stride);
+      for (int i = 0; i <= kGroupsAtOnce; ++i, source += groups.stride) {
+        if (i == 0 ? first > 0 && is_offsets : first + i <= end) values[i] = __ldcg(source);
+      }
     };
     if (groups.is_int64) {
       load(static_cast<const int64_t*>(groups.values));
@@ -48,9 +51,9 @@ __device__ __forceinline__ void for_each_own_group(const GroupsView& groups, int
     }
 #pragma unroll
     for (int i = 0; i < kGroupsAtOnce; ++i) {
-      const bool is_offset = groups.grouping == Grouping::kOffsets && first + i > 0;
-      const uint64_t rows = is_uniform ? available : uint64_t(values[i + 1]) - (is_offset ? values[i] : 0);
-      if (first + i < end) visit(first + i, rows > available ? INT32_MAX : static_cast<unsigned>(rows));
+      if (first + i >= end) break;
+      const uint64_t rows = is_uniform ? available : uint64_t(values[i + 1]) - (is_offsets ? values[i] : 0);
+      visit(first + i, rows > available ? INT32_MAX : static_cast<unsigned>(rows));
     }
   }
 }
@@ -72,7 +75,7 @@ __device__ __forceinline__ GroupTable table_in(const int* storage, int groups) {
 
 // The first and the end of the groups that this thread looks after.
 __device__ __forceinline__ int2 own_groups(const GroupsView& groups, int threads) {
-  const int share = ceil_div(groups.count, threads), begin = threadIdx.x * share;
+  const int share = ceil_div(static_cast<unsigned>(groups.count), threads), begin = threadIdx.x * share;
   return {begin, min(begin + share, groups.count)};
 }
 
@@ -129,9 +132,11 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
   if (lane == 0) before = {0, 0};
   sync_threads(threads);
 
-  if (begin < end) {
-    for (int earlier = 0; earlier < warp; ++earlier) before = add(before, warp_totals[earlier]);
-  }
+  // The sum of the rows may pass 32 bits, which the sum of their upper bits tells.
+  const uint2 earlier = lane < warp ? warp_totals[lane] : uint2{0, 0};
+  const bool saturates = __reduce_add_sync(kAllLanes, earlier.x >> 8) > INT32_MAX >> 8;
+  const unsigned rows_before = min(__reduce_add_sync(kAllLanes, earlier.x), static_cast<unsigned>(INT32_MAX));
+  before = add(before, {saturates ? INT32_MAX : rows_before, __reduce_add_sync(kAllLanes, earlier.y)});
 #pragma unroll 1
   for (int group = begin; group < end; ++group) {
     row_ends[group] = saturating_add(row_ends[group], before.x);
@@ -157,12 +162,16 @@ __device__ __forceinline__ bool still_describes(const GroupTable& table, const G
 }
 
 // The group that a run of 128 rows belongs to, where runs restart at each group. Past the last run, it is the
-// last.
+// last. A whole warp calls this: a block can load nothing until it knows, so the lanes search 32 ways.
 __device__ __forceinline__ int group_of_square(const GroupExtent* extents, int groups, int square) {
+  const int lane = threadIdx.x % kWarp;
   int group = 0;
-  for (int high = groups - 1; group < high;) {
-    const int middle = (group + high + 1) / 2;
-    extents[middle].first_square <= square ? group = middle : high = middle - 1;
+  for (int span = groups; span > 1;) {
+    const int step = ceil_div(span, kWarp);
+    const bool has_begun = lane * step < span && extents[group + lane * step].first_square <= square;
+    const int skipped = __popc(__ballot_sync(kAllLanes, has_begun) >> 1) * step;
+    group += skipped;
+    span = min(step, span - skipped);
   }
   return group;
 }

@@ -10,6 +10,9 @@
 
 namespace g8 {
 
+// Threads. With this many, the last wave of blocks that each take whole rows is a small share of the time.
+inline constexpr int kGridOfManyWaves = 1 << 20;
+
 struct RowRange {
   int first;
   int count;
@@ -30,8 +33,8 @@ class UsedRows {
   bool needs_loop() const { return groups_.values; }
 
   // For a kernel that has `units` in a full slab.
-  LaunchShape launch_shape(int64_t units, dim3 threads) const {
-    const int64_t most = groups_.values ? std::max(kMaxBlocks / slabs_, kMinSlabBlocks) : units;
+  LaunchShape launch_shape(int64_t units, dim3 threads, int most_blocks = kMaxBlocks) const {
+    const int64_t most = groups_.values ? std::max(most_blocks / slabs_, kMinSlabBlocks) : units;
     LaunchShape shape{std::min(units, most), threads};
     shape.groups = slabs_;
     return shape;

@@ -14,7 +14,7 @@ struct GemmArgs {
   Problem problem;
   GroupsView groups;
   InputView x;  // [M, K] e4m3, or the output of expand_mx where the plan asks for it
-  InputView w;  // [G, N, K] e4m3
+  InputView w;  // [G, N, K] e4m3, or e2m1 in rows of K / 2 bytes
   InputFactors x_scale;
   InputFactors w_scale;
   InputFactors bias;  // [G, N], or null

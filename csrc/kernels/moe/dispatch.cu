@@ -227,7 +227,23 @@ __global__ void __launch_bounds__(kMaxDispatchThreads)
     targets.store_data(column, load_fp8_vector(tokens.x, blockIdx.x, column, tokens.columns));
 }
 
+// All that there is to move for a GEMM that gathers tokens with one scale each. A thread takes a slot.
+__global__ void __launch_bounds__(kMaxDispatchThreads)
+    move_scales_kernel(const __grid_constant__ DispatchArgs args) {
+  pdl_wait();
+  const int slot = blockIdx.x * blockDim.x + threadIdx.x;
+  const int row = slot < args.routing.picks.slots ? args.routing.row_of_slot[slot] : -1;
+  if (row < 0) return;
+  static_cast<float*>(args.tokens.scale.data)[row * args.tokens.scale.row_stride] =
+      static_cast<const float*>(args.x_scale.data)[slot / args.picks * args.x_scale.row_stride];
+}
+
 void launch_dispatch(const DispatchArgs& args, DispatchPlan plan, cudaStream_t stream) {
+  if (args.x_scale.data && args.keeps_token_order && !plan.routes &&
+      plan.granularity == ScaleGranularity::kRow) {
+    const int blocks = ceil_div(args.routing.picks.slots, kMaxDispatchThreads);
+    return launch(move_scales_kernel, {blocks, kMaxDispatchThreads}, stream, args);
+  }
   const int wanted = round_up(ceil_div(args.tokens.columns, kVector * kVectorsPerThread), kWarp);
   const int threads = std::clamp(wanted, plan.routes ? kMinRoutingThreads : kWarp, kMaxDispatchThreads);
   LaunchShape shape{plan.sources, dim3(threads)};
@@ -251,11 +267,11 @@ void dispatch(const DispatchArgs& args, cudaStream_t stream) {
   moe::DispatchPlan plan{};
   plan.sources = args.weights ? args.routing.picks.slots : args.tokens.groups.rows;
   plan.source_slots = args.weights ? 1 : args.picks;
-  plan.routes = args.routing.picks.slots <= kMaxSelfRoutedSlots;
+  plan.routes = !args.is_routed && args.routing.picks.slots <= kMaxSelfRoutedSlots;
   plan.granularity = format.granularity;
   plan.block_columns = format.block_columns;
   plan.has_byte_scales = format.scale == Dtype::kE8m0;
-  if (!plan.routes) route(args.routing, stream);
+  if (!plan.routes && !args.is_routed) route(args.routing, stream);
   if (format.granularity == ScaleGranularity::kTensor && args.tokens.dtype != Dtype::kE4m3) {
     moe::DispatchPlan first_pass = plan;
     first_pass.finds_amax = true;

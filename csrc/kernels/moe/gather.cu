@@ -9,42 +9,43 @@ namespace moe {
 constexpr int kGatherThreads = 128;
 constexpr int kThreadColumns = 8;
 constexpr int kMaxEarlyBlocks = 1024;
-
-template <class Element>
-using Run = Elements<Element, kThreadColumns>;
+// With few picks, a thread takes more columns, to keep as many loads in flight. A small call needs its
+// threads.
+constexpr int kFewPicks = 2, kFewPicksColumns = 16, kMinFewPicksElements = 4 << 20;
 
 // A negative row reads as zeros.
-template <class Element>
-__device__ __forceinline__ Run<Element> load_run(const InputView& rows, int row, int column, int columns) {
-  Run<Element> run;
+template <class Element, int kColumns = kThreadColumns>
+__device__ __forceinline__ Elements<Element, kColumns> load_run(const InputView& rows, int row, int column,
+                                                                int columns) {
+  Elements<Element, kColumns> run;
   run.load(static_cast<const Element*>(rows.data) + row * rows.row_stride + column,
            row < 0 ? 0 : columns - column);
   return run;
 }
 
-template <class Element>
-__device__ __forceinline__ void store_run(Element* target, const float (&values)[kThreadColumns], int count) {
+template <class Element, int kColumns>
+__device__ __forceinline__ void store_run(Element* target, const float (&values)[kColumns], int count) {
   struct alignas(kVectorBytes) {
-    Element elements[kThreadColumns];
+    Element elements[kColumns];
   } run;
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) run.elements[i] = Element(values[i]);
-  if (count >= kThreadColumns && is_aligned(target, 0)) {
+  for (int i = 0; i < kColumns; ++i) run.elements[i] = Element(values[i]);
+  if (count >= kColumns && is_aligned(target, 0)) {
     *reinterpret_cast<decltype(run)*>(target) = run;
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) {
+  for (int i = 0; i < kColumns; ++i) {
     if (i < count) target[i] = run.elements[i];
   }
 }
 
-template <class Element, int kRowsInFlight>
+template <class Element, int kRowsInFlight, int kColumns = kThreadColumns>
 __global__ void __launch_bounds__(kGatherThreads)
     sum_kernel(const __grid_constant__ GatherArgs args, const void* weights, Dtype weight_dtype,
                OutputView out, unsigned blocks_across) {
   const int64_t result = blockIdx.x / blocks_across;
-  const int column = (blockIdx.x % blocks_across * blockDim.x + threadIdx.x) * kThreadColumns;
+  const int column = (blockIdx.x % blocks_across * blockDim.x + threadIdx.x) * kColumns;
   int rows[kRowsInFlight];
   const auto read_index = [&](int first, auto read) {
 #pragma unroll
@@ -56,12 +57,12 @@ __global__ void __launch_bounds__(kGatherThreads)
   if (reads_early) read_index(0, [](const int* entry) { return __ldcg(entry); });
   pdl_wait();
   if (column >= args.columns) return;
-  float sums[kThreadColumns] = {};
+  float sums[kColumns] = {};
 #pragma unroll 1
   for (int first = 0; first < args.picks; first += kRowsInFlight) {
     if (first > 0 || !reads_early) read_index(first, [](const int* entry) { return *entry; });
     float factors[kRowsInFlight];
-    Run<Element> runs[kRowsInFlight];
+    Elements<Element, kColumns> runs[kRowsInFlight];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const int64_t entry = result * args.picks + first + i;
@@ -70,12 +71,12 @@ __global__ void __launch_bounds__(kGatherThreads)
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
-      runs[i] = load_run<Element>(args.rows, rows[i], column, args.columns);
+      runs[i] = load_run<Element, kColumns>(args.rows, rows[i], column, args.columns);
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       if (rows[i] < 0) continue;  // its weight may be NaN
 #pragma unroll
-      for (int j = 0; j < kThreadColumns; ++j) sums[j] = fmaf(runs[i][j], factors[i], sums[j]);
+      for (int j = 0; j < kColumns; ++j) sums[j] = fmaf(runs[i][j], factors[i], sums[j]);
     }
   }
   store_run(static_cast<Element*>(out.data) + result * out.row_stride + column, sums, args.columns - column);
@@ -93,8 +94,8 @@ __global__ void __launch_bounds__(kGatherThreads)
 #pragma unroll 2
   for (int column = threadIdx.x * kThreadColumns; row >= 0 && column < args.columns;
        column += kWarp * kThreadColumns) {
-    const Run<Element> a = load_run<Element>(args.rows, row, column, args.columns);
-    const Run<Element> b = load_run<Element>(others, result, column, args.columns);
+    const auto a = load_run<Element>(args.rows, row, column, args.columns);
+    const auto b = load_run<Element>(others, result, column, args.columns);
 #pragma unroll
     for (int i = 0; i < kThreadColumns; ++i) sum = fmaf(a[i], b[i], sum);
   }
@@ -109,11 +110,15 @@ __global__ void __launch_bounds__(kGatherThreads)
 void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
                 cudaStream_t stream) {
   using namespace moe;
-  const unsigned across = ceil_div(args.columns, kGatherThreads * kThreadColumns);
-  const int threads = round_up(ceil_div(args.columns, across * kThreadColumns), kWarp);
+  const bool has_few = args.picks <= kFewPicks && int64_t{args.count} * args.columns >= kMinFewPicksElements;
+  const int thread_columns = has_few ? kFewPicksColumns : kThreadColumns;
+  const unsigned across = ceil_div(args.columns, kGatherThreads * thread_columns);
+  const int threads = round_up(ceil_div(args.columns, across * thread_columns), kWarp);
   dispatch_element(args.dtype, [&](auto element) {
     using Element = decltype(element);
-    launch(args.picks > 4 ? sum_kernel<Element, 8> : sum_kernel<Element, 4>,
+    launch(has_few          ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
+           : args.picks > 4 ? sum_kernel<Element, 8>
+                            : sum_kernel<Element, 4>,
            {int64_t{args.count} * across, dim3(threads)}, stream, args, weights, weight_dtype, out, across);
   });
 }

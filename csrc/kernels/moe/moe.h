@@ -23,6 +23,7 @@ void route(const RouteArgs& args, cudaStream_t stream);
 
 struct DispatchArgs {
   RouteArgs routing;
+  bool is_routed;  // already. Only the count of slots and row_of_slot are then read
   int picks;
   // x has a row for each token, and data and scale have one for each slot. If x is e4m3, it is only moved.
   QuantizeArgs tokens;

@@ -20,16 +20,18 @@ __device__ __forceinline__ float exp2_approx(float x) {
   return result;
 }
 
-// x times the sigmoid of alpha * x.
-__device__ __forceinline__ float silu(float x, float alpha) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + exp2_approx(x * (alpha * -1.442695041f))));
-  return x * reciprocal;
+// Of alpha * x.
+__device__ __forceinline__ float sigmoid(float x, float alpha) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + exp2_approx(x * (alpha * -1.442695041f))));
+  return result;
 }
+
+__device__ __forceinline__ float silu(float x, float alpha) { return x * sigmoid(x, alpha); }
 
 // erff alone would take most of the instructions that memory bandwidth leaves time for. This is a fit of
 // log2 of the normal tail on [0, 6], within 1e-7 of the true distribution function everywhere.
-__device__ __forceinline__ float gelu(float x) {
+__device__ __forceinline__ float normal_cdf(float x) {
   constexpr float kFit[] = {-8.472140962e-07f, 1.493683249e-05f,  -6.948141527e-05f,
                             -4.125334672e-04f, 7.403707597e-03f,  -5.270939693e-02f,
                             -4.591482580e-01f, -1.151110530e+00f, -1.0f};
@@ -38,13 +40,14 @@ __device__ __forceinline__ float gelu(float x) {
 #pragma unroll
   for (int i = 1; i < sizeof(kFit) / sizeof(float); ++i) exponent = fmaf(exponent, distance, kFit[i]);
   const float tail = exp2_approx(exponent);
-  return x * (x < 0 ? tail : 1.0f - tail);
+  return x < 0 ? tail : 1.0f - tail;
 }
 
-// (1 + tanh(u)) / 2 is the sigmoid of 2u.
-__device__ __forceinline__ float gelu_tanh(float x) {
-  constexpr float kTwiceRootTwoOverPi = 1.595769122f;
-  return silu(x, fmaf(x * x, kTwiceRootTwoOverPi * 0.044715f, kTwiceRootTwoOverPi));
-}
+__device__ __forceinline__ float gelu(float x) { return x * normal_cdf(x); }
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u, and 2u is x * (kGeluLinear + kGeluCubic * x^2).
+inline constexpr float kGeluLinear = 1.595769122f, kGeluCubic = kGeluLinear * 0.044715f;
+
+__device__ __forceinline__ float gelu_tanh(float x) { return silu(x, fmaf(x * x, kGeluCubic, kGeluLinear)); }
 
 }  // namespace g8::quantize

@@ -7,8 +7,9 @@ namespace quantize {
 
 constexpr int kFoldRowsPerBlock = 4;
 constexpr int kFoldLoadsInFlight = 4;
+constexpr int kFoldBlocksPerSm = 8;  // left to choose, nvcc 12.9 fits more on sm_120 by spilling
 
-__global__ void __launch_bounds__(kFoldRowsPerBlock* kWarp)
+__global__ void __launch_bounds__(kFoldRowsPerBlock* kWarp, kFoldBlocksPerSm)
     fold_kernel(const __grid_constant__ FoldArgs args) {
   pdl_wait();
   const int row = blockIdx.x * kFoldRowsPerBlock + threadIdx.y;

@@ -35,6 +35,12 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
 void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream);
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream);
 
+// Rows of e2m1 pairs under e8m0 scales. `columns` must be a multiple of 32, and every row is used.
+void quantize_mxfp4(const QuantizeArgs& args, cudaStream_t stream);
+
+// The same values as e4m3. Both tensors have `rows` 16-byte aligned rows of `columns` elements.
+void widen_e2m1(InputView packed, OutputView widened, int rows, int columns, cudaStream_t stream);
+
 // One scale for each 128x128 block of each uniform group.
 void quantize_squares(const QuantizeArgs& args, cudaStream_t stream);
 
@@ -62,6 +68,7 @@ inline TransposedForm transposed_form(FormatId format, bool fold) {
     case FormatId::kFp8Block: return TransposedForm::kBlock;
     case FormatId::kFp8Square: return TransposedForm::kSquare;
     case FormatId::kMxfp8: return fold ? TransposedForm::kFolded : TransposedForm::kMx;
+    case FormatId::kMxfp4: break;
   }
   throw std::logic_error("grouped_fp8: a format has no transposing quantizer");
 }
@@ -78,6 +85,9 @@ struct TransposeArgs {
   InputView x;
   Dtype dtype;
   Prequantized prequantized;  // if that is e4m3
+  const void*
+      second_half;  // null, or the second half of each uniform group's rows, laid out as x's first half
+  const int* x_row_of_row;  // null, or the row of x that each of the groups' rows is read from
   int columns;
   const GroupExtent* extents;
   int groups;

@@ -1,6 +1,4 @@
 // One scale a row. A row waits in registers between finding its maximum and scaling it.
-#include <algorithm>
-
 #include "kernels/common/fp8_rows.cuh"
 #include "kernels/common/used_rows.cuh"
 #include "kernels/quantize/scales.cuh"
@@ -67,22 +65,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
                              quantize_unit);
 }
 
-// Threads for one row: a power of two within a warp, or whole warps.
-int row_lanes(int columns, int vectors) {
-  const int wanted = ceil_div(columns, kVector * vectors);
-  int lanes = kMxBlock / kVector;
-  while (lanes < std::min(wanted, kWarp)) lanes *= 2;
-  return wanted > kWarp ? round_up(wanted, kWarp) : lanes;
-}
-
 template <class Input, bool kLong, int kVectors, bool kLoops>
 void launch_rows(const QuantizeArgs& args, bool fold_mx, int lanes, cudaStream_t stream) {
   const int rows_per_block = lanes > kWarp ? 1 : kMinThreads / lanes;
   const UsedRows rows(args.groups);
   launch(fold_mx ? rows_kernel<Input, true, kLong, kVectors, kLoops>
                  : rows_kernel<Input, false, kLong, kVectors, kLoops>,
-         rows.launch_shape(ceil_div(rows.slab_rows(), rows_per_block), dim3(lanes, rows_per_block)), stream,
-         args, rows);
+         rows.launch_shape(ceil_div(rows.slab_rows(), rows_per_block), dim3(lanes, rows_per_block),
+                           kGridOfManyWaves / (lanes * rows_per_block)),
+         stream, args, rows);
 }
 
 }  // namespace quantize

@@ -51,16 +51,23 @@ __device__ __forceinline__ float mx_reciprocal(int scale_byte) {
   return scale_byte == kE8m0Nan ? kQuietNan : __uint_as_float((254 - scale_byte) << 23);
 }
 
-// Moves FP8 data from its block's scale to its row's larger one.
-__device__ __forceinline__ uint32_t fold_word(uint32_t data, int block_byte, int row_byte) {
-  // Float16 is exact for every product that e4m3 can tell from zero.
-  const float shift = __uint_as_float((127 + max(block_byte - row_byte, -24)) << 23);
-  const __half2 factor = __float2half2_rn(row_byte == kE8m0Nan ? kQuietNan : shift);
+// 2 to a power of at most 0. Float16 is exact for every product with it that e4m3 can tell from zero.
+__device__ __forceinline__ float shift_factor(int exponent) {
+  return __uint_as_float((127 + max(exponent, -24)) << 23);
+}
+
+__device__ __forceinline__ uint32_t shift_word(uint32_t data, __half2 factor) {
   const auto pair = [&](uint32_t bits) -> uint32_t {
     const __half2 values = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bits), __NV_E4M3);
     return __nv_cvt_halfraw2_to_fp8x2(__hmul2(values, factor), __NV_SATFINITE, __NV_E4M3);
   };
   return pair(data) | pair(data >> 16) << 16;
+}
+
+// Moves FP8 data from its block's scale to its row's larger one.
+__device__ __forceinline__ uint32_t fold_word(uint32_t data, int block_byte, int row_byte) {
+  const float factor = shift_factor(block_byte - row_byte);
+  return shift_word(data, __float2half2_rn(row_byte == kE8m0Nan ? kQuietNan : factor));
 }
 
 __device__ __forceinline__ uint4 fold_vector(uint4 data, int block_byte, int row_byte) {

@@ -22,11 +22,15 @@ struct Square {
 
   __device__ Square(const TransposeArgs& args, unsigned block) {
     const unsigned across = ceil_div(args.columns, kSquare);
-    const int index = block / across, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    const unsigned down = args.squares;
+    // Gathered rows are each read several times. Going down the squares first keeps what they read in L2.
+    const bool goes_down = args.x_row_of_row && !args.data.data;
+    const int index = goes_down ? block % down : block / across, lane = threadIdx.x % kWarp,
+              warp = threadIdx.x / kWarp;
     group = group_of_square(args.extents, args.groups, index);
     extent = args.extents[group];
     first_row = (index - extent.first_square) * kSquare;
-    first_column = block % across * kSquare;
+    first_column = (goes_down ? block / down : block % across) * kSquare;
     // A warp is 8 patches down and 4 across, so that both orientations are stored in whole sectors.
     patch_row = (warp / 4 * 8 + lane / 4) * kPatch;
     patch_column = (warp % 4 * 4 + lane % 4) * kPatch;
@@ -81,14 +85,27 @@ class Patch {
  public:
   __device__ __forceinline__ Patch(const TransposeArgs& args, const Square& square) {
     const int column = square.first_column + square.patch_column;
+    if constexpr (kFp8) {
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      const int row = square.patch_row + i, count = row < square.rows() ? args.columns - column : 0;
-      if constexpr (kFp8) {
-        rows_[i].load(args, square, row, column, count);
-      } else {
-        rows_[i].load(static_cast<const Element*>(args.x.data) + square.row(row) * args.x.row_stride + column,
-                      count);
+      for (int i = 0; i < kPatch; ++i) {
+        const int row = square.patch_row + i;
+        rows_[i].load(args, square, row, column, row < square.rows() ? args.columns - column : 0);
+      }
+    } else {
+      int x_rows[kPatch];
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) {
+        const int row = square.row(square.patch_row + i);
+        x_rows[i] = args.x_row_of_row && square.patch_row + i < square.rows() ? args.x_row_of_row[row] : row;
+      }
+      const int half = args.second_half ? square.extent.rows / 2 : 0;
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) {
+        const int row = square.patch_row + i;
+        const bool is_second = half && square.first_row + row >= half;
+        const auto* x = static_cast<const Element*>(is_second ? args.second_half : args.x.data);
+        rows_[i].load(x + (x_rows[i] - (square.group + is_second) * half) * args.x.row_stride + column,
+                      row < square.rows() ? args.columns - column : 0);
       }
     }
   }

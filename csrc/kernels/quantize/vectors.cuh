@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/elements.cuh"
+#include "kernels/common/launch.cuh"
 #include "kernels/quantize/activation.cuh"
 #include "kernels/quantize/quantize.h"
 
@@ -36,6 +37,11 @@ struct Vector {
   }
 };
 
+// Whether a gate has a limit or a bias to apply.
+G8_HOST_DEVICE bool clamps(const Activation& activation) {
+  return activation.limit < INFINITY || activation.up_bias != 0;
+}
+
 // The raw input behind one Vector. Loading is apart from converting, so that a thread's loads overlap.
 template <class Element, bool kGated>
 class Input {
@@ -59,6 +65,19 @@ class Input {
   // An ungated input as it is.
   __device__ __forceinline__ Vector widen() const { return widen(parts_[0]); }
 
+  // A gated input as it is.
+  __device__ __forceinline__ void split(GateLayout layout, Vector& gate, Vector& up) const {
+    if (layout == GateLayout::kInterleaved) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        const Part& part = parts_[2 * i / kVector];
+        gate.values[i] = part[2 * i % kVector], up.values[i] = part[2 * i % kVector + 1];
+      }
+    } else {
+      gate = widen(parts_[0]), up = widen(parts_[1]);
+    }
+  }
+
   __device__ __forceinline__ Vector activate(const Activation& activation) const {
     if constexpr (!kGated) {
       Vector result = widen();
@@ -67,16 +86,8 @@ class Input {
     } else {
       if (!present_) return {};
       Vector gate, up;
-      if (activation.gate == GateLayout::kInterleaved) {
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) {
-          const Part& part = parts_[2 * i / kVector];
-          gate.values[i] = part[2 * i % kVector], up.values[i] = part[2 * i % kVector + 1];
-        }
-      } else {
-        gate = widen(parts_[0]), up = widen(parts_[1]);
-      }
-      if (activation.limit < INFINITY || activation.up_bias != 0) {
+      split(activation.gate, gate, up);
+      if (clamps(activation)) {
         gate.apply([&](float x) { return min_or_nan(x, activation.limit); });
         up.apply([&](float x) {
           return max_or_nan(min_or_nan(x, activation.limit), -activation.limit) + activation.up_bias;
@@ -120,6 +131,14 @@ class Input {
   Part parts_[kGated ? 2 : 1];
   bool present_;
 };
+
+// Threads for one row, each of which holds `vectors`: a power of two within a warp, or whole warps.
+inline int row_lanes(int columns, int vectors) {
+  const int wanted = ceil_div(columns, kVector * vectors);
+  int lanes = kMxBlock / kVector;
+  while (lanes < wanted && lanes < kWarp) lanes *= 2;
+  return wanted > kWarp ? round_up(wanted, kWarp) : lanes;
+}
 
 // Calls `launch_for` with an Input of the type that `args` needs.
 template <class Launch>

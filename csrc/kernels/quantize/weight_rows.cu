@@ -27,16 +27,17 @@ __device__ __forceinline__ void raise_maxima(const Vector& own, uint32_t* staged
   }
 }
 
-// A block takes a run of one slab's rows, one at a time.
+// A block takes a run of one slab's rows, with `lanes` threads to a row. It is one warp if those are fewer.
 template <class Input, bool kFoldMx>
 __global__ void __launch_bounds__(kWeightThreads, 1)
-    weight_rows_kernel(const __grid_constant__ QuantizeArgs args, int slab_rows, int run_rows,
+    weight_rows_kernel(const __grid_constant__ QuantizeArgs args, int slab_rows, int run_rows, int lanes,
                        uint32_t* column_amax) {
   extern __shared__ uint32_t staged[];
   pdl_wait();
   const int first = blockIdx.y * slab_rows + blockIdx.x * run_rows;
   const int end = min(first + run_rows, (blockIdx.y + 1) * slab_rows);
-  const auto column = [&](int i) { return (i * blockDim.x + threadIdx.x) * kVector; };
+  const int rows_at_once = blockDim.x / lanes, own_row = threadIdx.x / lanes, lane = threadIdx.x % lanes;
+  const auto column = [&](int i) { return (i * lanes + lane) * kVector; };
   Input next[kVectorsPerThread];
   const auto fetch = [&](int row) {
 #pragma unroll
@@ -44,14 +45,14 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
   };
 
   Vector maxima[kVectorsPerThread] = {};
-  fetch(first);
+  fetch(first + own_row);
 #pragma unroll 1
-  for (int row = first; row < end; ++row) {
+  for (int row = first + own_row; row - own_row < end; row += rows_at_once) {
     Vector vectors[kVectorsPerThread];
     uint32_t vector_amax[kVectorsPerThread], amax = 0;
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) vectors[i] = next[i].widen();
-    fetch(row + 1);
+    fetch(row + rows_at_once);
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
       vector_amax[i] = vectors[i].amax_bits();
@@ -61,19 +62,24 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
         maxima[i].values[j] = max_or_nan(maxima[i].values[j], fabsf(vectors[i].values[j]));
       }
     }
-    const RowScale<kFoldMx> scale(max_over_block(amax), args);
+    const RowScale<kFoldMx> scale(lanes > kWarp ? max_over_block(amax) : max_over_lanes(amax, lanes), args);
     __syncthreads();  // the next row's reduction reuses the same shared memory
-    if (threadIdx.x == 0) static_cast<float*>(args.scale.data)[row] = scale.value;
+    if (lane == 0 && row < end) static_cast<float*>(args.scale.data)[row] = scale.value;
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
-      store_fp8_vector(args.data, row, column(i), args.columns, scale.encode(vectors[i], vector_amax[i]));
+      const uint4 data = scale.encode(vectors[i], vector_amax[i]);
+      if (row < end) store_fp8_vector(args.data, row, column(i), args.columns, data);
     }
   }
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    const int warp_start = column(i) - threadIdx.x % kWarp * kVector;
+#pragma unroll 1
+    for (int distance = lanes; distance < kWarp; distance *= 2)
+      maxima[i].apply([&](float x) { return max_or_nan(x, __shfl_xor_sync(kAllLanes, x, distance)); });
+    const int warp_start = column(i) - lane % kWarp * kVector;
     raise_maxima(maxima[i], staged + threadIdx.x / kWarp * kStagedWarpWords,
-                 column_amax + int64_t{blockIdx.y} * args.columns + warp_start, args.columns - warp_start);
+                 column_amax + int64_t{blockIdx.y} * args.columns + warp_start,
+                 min(args.columns - warp_start, lanes * kVector));
   }
 }
 
@@ -82,17 +88,18 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
 void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uint32_t* column_amax,
                           int sm_count, cudaStream_t stream) {
   using namespace quantize;
-  const int threads = round_up(ceil_div(args.columns, kVector * kVectorsPerThread), kWarp);
+  const int lanes = row_lanes(args.columns, kVectorsPerThread), threads = std::max(lanes, kWarp);
   const int slab_rows = args.groups.rows / slabs;
   const int run_rows =
-      std::max(kMinRunRows, ceil_div(args.groups.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
+      std::max(kMinRunRows * (threads / lanes),
+               ceil_div(args.groups.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
   LaunchShape shape{ceil_div(slab_rows, run_rows), dim3(threads), threads / kWarp * kStagedWarpWords * 4};
   shape.groups = slabs;
   clear_words(column_amax, int64_t{slabs} * args.columns, stream);
   dispatch_element(args.dtype, [&](auto element) {
     using In = Input<decltype(element), false>;
     launch(fold_mx ? weight_rows_kernel<In, true> : weight_rows_kernel<In, false>, shape, stream, args,
-           slab_rows, run_rows, column_amax);
+           slab_rows, run_rows, lanes, column_amax);
   });
 }
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from .. import _ops
 from .._arguments import GroupList, check_device, check_float, check_group_count, check_groups, check_tensor
 from .gates import ACTIVATIONS, ActivationName, Gate, activation_options, check_gated_width, is_fusable
-from .recipe import Recipe, RecipeLike, as_recipe
+from .recipe import Recipe, RecipeLike, as_recipe, stored_recipe
 from .table import format_of
-from .tensor import QuantizedTensor, wrap
+from .tensor import QuantizedTensor, check_packed_columns, wrap
 
 
 def _split_limit(limit: float | Tensor | None, x: Tensor, recipe: Recipe) -> tuple[float | None, Tensor | None]:
@@ -51,7 +51,7 @@ def quantize(
 
     Args:
         x: `[..., K]` in bfloat16, float16 or float32.
-        recipe: how the result is scaled.
+        recipe: how the result is scaled. Under "mxfp4", which is for weights, it is rowwise.
         activation: applied first, in float32 and in the same kernel. A `Gate`, "swiglu", "geglu" and "gpt_oss"
             halve K.
         amax_limit: a number or a one-element tensor. It caps the maximum that sets a float32 scale, and larger
@@ -65,7 +65,7 @@ def quantize(
         >>> q.shape, q.scale.shape
         (torch.Size([6, 256]), torch.Size([6, 2]))
     """
-    recipe = as_recipe("quantize", recipe)
+    recipe = stored_recipe(as_recipe("quantize", recipe), False)
     check_tensor("quantize", "x", x)
     check_float("quantize", "x", x.dtype)
     if x.ndim == 0 or x.shape[-1] == 0:
@@ -81,10 +81,10 @@ def quantize(
 
 
 def quantize_weight(w: Tensor, recipe: RecipeLike) -> QuantizedTensor:
-    """Quantizes weights to FP8, in the layout that the kernels read with no further copy. The result is detached.
+    """Quantizes weights, into the layout that the kernels read with no further copy. The result is detached.
 
     Args:
-        w: `[G, N, K]` or `[N, K]`, in bfloat16, float16 or float32.
+        w: `[G, N, K]` or `[N, K]`, in bfloat16, float16 or float32. For mxfp4, K is a multiple of 32.
         recipe: how the result is scaled.
 
     Example:
@@ -95,5 +95,6 @@ def quantize_weight(w: Tensor, recipe: RecipeLike) -> QuantizedTensor:
     check_tensor("quantize_weight", "w", w)
     check_float("quantize_weight", "w", w.dtype)
     check_weight_shape("quantize_weight", "w", w.shape)
+    check_packed_columns("quantize_weight", "w", w.shape, recipe.name)
     data, scale = _ops.quantize_weight(w, recipe.name, recipe.rounding)
     return wrap(data, scale, recipe)

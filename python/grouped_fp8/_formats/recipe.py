@@ -7,13 +7,16 @@ import torch
 
 from .table import RECIPE_FORMATS
 
-RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]
+RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"]
 NAMES = cast(tuple[RecipeName, ...], tuple(RECIPE_FORMATS))
 # The columns under one of an activation's scales, for the recipes that have blocks.
 BLOCK = {name: formats[0].block_columns for name, formats in RECIPE_FORMATS.items() if formats[0].has_blocks}
 # The recipes whose scales all apply after the sum. Their operands mix.
 ROW_SCALED = tuple(name for name, formats in RECIPE_FORMATS.items() if not any(each.has_blocks for each in formats))
 MX = tuple(name for name, formats in RECIPE_FORMATS.items() if all(each.is_mx for each in formats))
+MX_WEIGHTS = tuple(name for name, formats in RECIPE_FORMATS.items() if formats[1].is_mx)
+# The recipes for frozen weights of under a byte. Their activations and gradients are rowwise.
+PACKED = tuple(name for name, formats in RECIPE_FORMATS.items() if formats[1].per_byte > 1)
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -26,7 +29,8 @@ class Recipe:
 
     Args:
         name: what shares a scale: a whole tensor, a row, 128 columns (128 x 128 of a weight), or 32 columns.
-        rounding: mxfp8 only; how a block's scale is rounded to a power of two. None means "rceil".
+            "mxfp4" is for frozen 4-bit weights, with a scale for each 32 columns; its activations are rowwise.
+        rounding: mxfp8 and mxfp4 only; how a block's scale is rounded to a power of two. None means "rceil".
         fast_accum: keeps the whole sum in the tensor cores, which is faster and less exact. For tensorwise, rowwise
             and folded mxfp8.
         fold: mxfp8 only; multiplies as if both operands had been through `QuantizedTensor.fold`.
@@ -54,9 +58,12 @@ class Recipe:
                 raise TypeError(f"Recipe: {field} must be True or False, got {getattr(self, field)!r}")
         if self.rounding not in (None, "rceil", "floor"):
             raise ValueError(f"Recipe: rounding must be 'rceil' or 'floor', got {self.rounding!r}")
-        if self.name not in MX and (self.rounding is not None or self.fold):
-            field = "fold" if self.fold else "rounding"
-            raise ValueError(f"Recipe: {field} applies to mxfp8 only, got recipe {self.name!r}")
+        if self.fold and self.name not in MX:
+            raise ValueError(f"Recipe: fold applies to mxfp8 only, got recipe {self.name!r}")
+        if self.rounding is not None and self.name not in MX_WEIGHTS:
+            raise ValueError(f"Recipe: rounding applies to mxfp8 and mxfp4 only, got recipe {self.name!r}")
+        if self.wgrad_bf16 and self.name in PACKED:
+            raise ValueError(f"Recipe: wgrad_bf16 needs trainable weights, got recipe {self.name!r}")
         if self.fast_accum and self.name not in ROW_SCALED and not self.fold:
             remedy = "; add fold=True" if self.name in MX else ""
             raise ValueError(f"Recipe: fast_accum needs one scale a row, got recipe {self.name!r}{remedy}")
@@ -92,6 +99,12 @@ def kernel_recipe(recipe: Recipe) -> str:
     return gemm_recipe(recipe.name, recipe.fold)
 
 
-def stored_recipe(recipe: Recipe, fold: bool) -> Recipe:
+def dgrad_recipe(recipe: Recipe) -> Recipe:
+    """The recipe of the GEMM that gives x's gradient."""
+    return _DEFAULTS["rowwise"] if recipe.name in PACKED else recipe
+
+
+def stored_recipe(recipe: Recipe, fold: bool, is_weight: bool = False) -> Recipe:
     """The recipe whose format a tensor in `recipe` has after any folding."""
-    return _DEFAULTS["rowwise"] if fold and recipe.name in MX else recipe
+    is_rowwise = (fold and recipe.name in MX) or (recipe.name in PACKED and not is_weight)
+    return _DEFAULTS["rowwise"] if is_rowwise else recipe

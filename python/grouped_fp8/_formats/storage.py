@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .table import FORMATS, PER_ROW, PER_TENSOR, Format, format_of
+from .table import FORMATS, MXFP4, PER_ROW, PER_TENSOR, Format, format_of
 
 _ROW_ALIGNMENT = 16  # bytes, for TMA
 _MX_SCALES_PER_WORD = 4
@@ -17,6 +17,11 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def element_shape(data: Tensor, format: Format) -> torch.Size:
+    """The shape that `data` stands for, whose bytes may hold several elements."""
+    return data.shape if format.per_byte == 1 else torch.Size((*data.shape[:-1], data.shape[-1] * format.per_byte))
 
 
 def scale_shape(shape: Sequence[int], format: Format) -> tuple[int, ...]:
@@ -51,6 +56,9 @@ def _empty_padded(shape: Sequence[int], multiple: int, dtype: torch.dtype, devic
 
 def empty_quantized(shape: Sequence[int], format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
     """Data and scales, in the strides that the kernels read fastest."""
+    if format == MXFP4:  # dense, as checkpoints hold them
+        data = torch.empty(*shape[:-1], shape[-1] // format.per_byte, dtype=format.element, device=device)
+        return data, torch.empty(scale_shape(shape, format), dtype=format.scale_dtype, device=device)
     if format.bits != 8:
         raise format.unsupported("allocate")
     data, scales = _empty_padded(shape, _ROW_ALIGNMENT, format.element, device), scale_shape(shape, format)
@@ -63,7 +71,8 @@ def empty_quantized(shape: Sequence[int], format: Format, device: torch.device) 
 
 
 def copy_quantized(data: Tensor, scale: Tensor, format_name: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    copies = empty_quantized(data.shape, FORMATS[format_name], device)
+    format = FORMATS[format_name]
+    copies = empty_quantized(element_shape(data, format), format, device)
     return copies[0].copy_(data), copies[1].copy_(scale)
 
 
@@ -76,14 +85,14 @@ def empty_dispatched(x: Tensor, x_scale: Tensor | None, rows: int, recipe: str, 
 
 
 def empty_transposed(
-    x: Tensor, groups: int, recipe: str, fold: bool, padded_rows: int, with_rows: bool
+    shape: Sequence[int], device: torch.device, groups: int, recipe: str, fold: bool, padded_rows: int, with_rows: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Data and scale along x's rows (none unless `with_rows`), then along its columns.
+    """Data and scale along a tensor's rows (none unless `with_rows`), then along its columns.
 
     Without blocks, every row has a scale, and so has each column in each group.
     """
-    format, columns = format_of(recipe, False, fold), x.shape[-1]
+    format, columns = format_of(recipe, False, fold), shape[-1]
     format = format if format.has_blocks else PER_ROW
-    transposed, scale = empty_quantized((columns, padded_rows), format, x.device)
+    transposed, scale = empty_quantized((columns, padded_rows), format, device)
     scale = scale if format.has_blocks else scale.new_empty(groups, columns)
-    return *empty_quantized(x.shape if with_rows else (0, columns), format, x.device), transposed, scale
+    return *empty_quantized(shape if with_rows else (0, columns), format, device), transposed, scale

@@ -12,7 +12,7 @@ class Format:
     """How an operand's elements and scales are stored."""
 
     name: str
-    element: torch.dtype
+    element: torch.dtype  # as stored: a byte of e2m1 holds two, with the even one in its low half
     bits: int  # of an element
     scale_dtype: torch.dtype
     granularity: str  # what shares one scale: the "tensor", each "matrix", each "row" or each "block"
@@ -22,6 +22,10 @@ class Format:
     @property
     def has_blocks(self) -> bool:
         return self.granularity == "block"
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
 
     @property
     def is_mx(self) -> bool:
@@ -40,7 +44,7 @@ FORMATS = {
 # Each recipe's formats, of activations and of weights.
 RECIPE_FORMATS = {name: (FORMATS[pair[0]], FORMATS[pair[1]]) for name, pair in _core.RECIPES.items()}
 
-PER_TENSOR, PER_ROW, MXFP8 = FORMATS["fp8_tensor"], FORMATS["fp8_row"], FORMATS["mxfp8"]
+PER_TENSOR, PER_ROW, MXFP8, MXFP4 = FORMATS["fp8_tensor"], FORMATS["fp8_row"], FORMATS["mxfp8"], FORMATS["mxfp4"]
 
 
 def format_of(recipe: str, is_weight: bool, fold: bool = False) -> Format:

@@ -1,4 +1,4 @@
-"""FP8 data together with its scales."""
+"""FP8 or FP4 data together with its scales."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields, replace
@@ -10,13 +10,33 @@ from torch.utils import _pytree
 
 from .. import _ops
 from .._arguments import check_device, check_tensor
-from .recipe import FLOATS, MX, Recipe, RecipeLike, as_recipe
+from .recipe import FLOATS, MX, PACKED, Recipe, RecipeLike, as_recipe
 from .scales import dequantize
-from .storage import copy_quantized, scale_shape
+from .storage import copy_quantized, element_shape, scale_shape
 from .table import Format, format_of
 
 SAVED_FORMAT = 1
 _RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
+
+
+def check_packed_columns(function: str, name: str, shape: Sequence[int], recipe: str) -> None:
+    """`shape` counts elements."""
+    block = format_of(recipe, True).block_columns
+    if recipe in PACKED and shape[-1] % block:
+        raise ValueError(
+            f"{function}: {recipe} needs K to be a multiple of {block}, got {name} of shape {list(shape)}; pad it "
+            "with zeros"
+        )
+
+
+def _with_data_dtype(data: Tensor, recipe: str) -> Tensor:
+    element = format_of(recipe, True).element
+    if recipe in PACKED and data.dtype == torch.float4_e2m1fn_x2:
+        return data.view(element)
+    if data.dtype != element:
+        wanted = f"{element} or torch.float4_e2m1fn_x2" if recipe in PACKED else element
+        raise TypeError(f"QuantizedTensor: data must be {wanted}, got {data.dtype}")
+    return data.detach() if data.requires_grad else data
 
 
 def _with_scale_dtype(scale: Tensor, recipe: str) -> Tensor:
@@ -32,7 +52,7 @@ def _with_scale_dtype(scale: Tensor, recipe: str) -> Tensor:
 
 def _with_scale_shape(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
     """Drops the extra dimensions of size 1 that checkpoints give their scales."""
-    formats = format_of(recipe, False), format_of(recipe, len(shape) in (2, 3))
+    formats = format_of(recipe, recipe in PACKED), format_of(recipe, len(shape) in (2, 3))
     as_activation, as_weight = scale_shape(shape, formats[0]), scale_shape(shape, formats[1])
     given = tuple(scale.shape)
     if given in (as_activation, as_weight):
@@ -52,13 +72,14 @@ def _with_scale_shape(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
 
 
 class QuantizedTensor:
-    """FP8 data and the scales that multiply it. It wraps existing tensors, such as a checkpoint's.
+    """FP8 or FP4 data and the scales that multiply it. It wraps existing tensors, such as a checkpoint's.
 
     Args:
-        data: `[..., K]` in float8_e4m3fn. It is not copied.
+        data: `[..., K]` in float8_e4m3fn. For mxfp4, a weight `[G, N, K / 2]` or `[N, K / 2]` in uint8 or
+            float4_e2m1fn_x2, with the even element in each byte's low half; it is kept as uint8. It is not copied.
         scale: in the recipe's shape for an activation or for a weight; rowwise also takes `[..., N, 1]` and
-            `[G, 1, N]`. Float32, or for mxfp8 float8_e8m0fnu or uint8, and then not copied. A bfloat16 or float16
-            scale is copied to float32, so later writes to the original are not seen.
+            `[G, 1, N]`. Float32, or for mxfp8 and mxfp4 float8_e8m0fnu or uint8, and then not copied. A bfloat16 or
+            float16 scale is copied to float32, so later writes to the original are not seen.
         recipe: how the data is scaled.
 
     Example:
@@ -76,19 +97,24 @@ class QuantizedTensor:
         check_tensor("QuantizedTensor", "data", data)
         check_tensor("QuantizedTensor", "scale", scale)
         name = self.recipe.name
-        element = format_of(name, True).element
-        if data.dtype != element:
-            raise TypeError(f"QuantizedTensor: data must be {element}, got {data.dtype}")
+        self.data = _with_data_dtype(data, name)
         if data.ndim == 0 or data.shape[-1] == 0:
             raise ValueError(f"QuantizedTensor: data must be [..., K] with K positive, got shape {list(data.shape)}")
+        if name in PACKED and data.ndim not in (2, 3):
+            raise ValueError(
+                f"QuantizedTensor: {name} data must be a weight, [G, N, K / 2] or [N, K / 2], got shape "
+                f"{list(data.shape)}; flatten a checkpoint's [G, N, K / 32, 16] with flatten(-2)"
+            )
+        check_packed_columns("QuantizedTensor", "elements", self.shape, name)
         check_device("QuantizedTensor", "scale", scale, data.device)
-        self.data = data.detach() if data.requires_grad else data
         scale = scale.detach() if scale.requires_grad else scale
-        self.scale = _with_scale_shape(_with_scale_dtype(scale, name), data.shape, name)
+        self.scale = _with_scale_shape(_with_scale_dtype(scale, name), self.shape, name)
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        """Counts elements, two of which share a byte of mxfp4 data."""
+        name = self.recipe.name
+        return element_shape(self.data, format_of(name, True)) if name in PACKED else self.data.shape
 
     @property
     def device(self) -> torch.device:
@@ -96,7 +122,7 @@ class QuantizedTensor:
 
     def has_scale_of(self, is_weight: bool) -> bool:
         """Whether the scale's shape is that of a weight, or of an activation. It may be both."""
-        return self.scale.shape == scale_shape(self.data.shape, format_of(self.recipe.name, is_weight))
+        return self.scale.shape == scale_shape(self.shape, format_of(self.recipe.name, is_weight))
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """Moves to `device`, into the strides that the kernels read fastest."""

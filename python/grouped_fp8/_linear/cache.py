@@ -1,8 +1,9 @@
 """Keeping the FP8 forms of trainable weights from one micro-batch to the next."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class WeightCache:
     def __init__(self) -> None:
         # By storage, because a layer may make a new view of its weight for each call. That tells weights apart, and
         # says nothing of staleness: FSDP2 gathers new values into the same storage, at the same version.
-        self._forms: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[object, ...], Fp8]] = WeakKeyDictionary()
+        self._forms: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[Any, ...], Fp8]] = WeakKeyDictionary()
 
     def clear(self) -> None:
         """Frees the FP8 forms. The next call quantizes the weights again."""
@@ -68,17 +69,30 @@ def check_cache(function: str, cache: object) -> None:
         raise TypeError(f"{function}: cache must be a WeightCache or None, got {type(cache).__name__}")
 
 
+def _place(weight: Tensor) -> tuple[object, ...]:
+    return weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
+
+
 def cached_weight(
-    cache: WeightCache | None, weight: Operand, recipe: Recipe, quantize: Callable[..., Fp8] = fp8_weight
+    cache: WeightCache | None,
+    weight: Operand,
+    recipe: Recipe,
+    quantize: Callable[..., Fp8] = fp8_weight,
+    second_half: Tensor | None = None,
 ) -> Fp8 | None:
-    """`quantize(weight, recipe)`, or None where the cache does not apply."""
+    """`quantize(weight, recipe)`, with `second_half` if there is one; or None where the cache does not apply."""
     if cache is None or not isinstance(weight, Tensor) or torch.compiler.is_compiling() or is_transformed():
         return None
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
         return None  # a replay must see the weight's values at that time
     forms = cache._forms.setdefault(weight.untyped_storage(), {})
-    key = (quantize, recipe, weight.dtype, weight.storage_offset(), weight.shape, weight.stride())
+    second = () if second_half is None else (ref(second_half.untyped_storage()), *_place(second_half))
+    key = (second, quantize, recipe, *_place(weight))
     if key not in forms:
+        for dead in [other for other in forms if other[0] and other[0][0]() is None]:
+            del forms[dead]
+        if second_half is not None:
+            quantize = partial(quantize, second_half=second_half)
         with torch.inference_mode(False), torch.no_grad():  # so that a later training call may save it
             forms[key] = quantize(weight, recipe)
         _filled.add(cache)

@@ -17,7 +17,7 @@ _NAME = "grouped_linear"
 
 
 def _check_layout(
-    x: Tensor, weight: Tensor, offs: GroupList | None, sizes: GroupList | None
+    x: Tensor, weight: Operand, offs: GroupList | None, sizes: GroupList | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Checks that the shapes and groups form one of the four layouts."""
     shape, weight_shape = x.shape, weight.shape
@@ -103,7 +103,7 @@ def grouped_linear(
     recipe = choose_recipe(_NAME, recipe, weight, x)
     check_recipe(_NAME, "x", x, recipe, False)
     check_recipe(_NAME, "weight", weight, recipe, True)
-    offs, sizes = _check_layout(x_data, weight_data, offs, sizes)
+    offs, sizes = _check_layout(x_data, weight, offs, sizes)
     if bias is not None:
         check_like(_NAME, "bias", bias, weight_data.shape[:-1], device)
     if out is not None:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._arguments import GroupList
 from .._formats.quantize import check_weight_shape, quantize_weight
-from .._formats.recipe import FLOATS, FP8, RecipeLike, as_recipe, stored_recipe
+from .._formats.recipe import FLOATS, RecipeLike, as_recipe, stored_recipe
 from .._formats.table import format_of
-from .._formats.tensor import QuantizedTensor, copy_for_kernels, wrap
+from .._formats.tensor import QuantizedTensor, check_packed_columns, copy_for_kernels, wrap
 from .function import grouped_linear
 
 
@@ -50,8 +50,9 @@ class GroupedLinear(nn.Module):
         check_weight_shape("GroupedLinear", "the weight", (groups, out_features, in_features))
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.recipe = as_recipe("GroupedLinear", recipe)
+        check_packed_columns("GroupedLinear", "a weight", (groups, out_features, in_features), self.recipe.name)
         # A folding module keeps its frozen weight folded, so that no call has to.
-        self._frozen_recipe = stored_recipe(self.recipe, self.recipe.fold)
+        self._frozen_recipe = stored_recipe(self.recipe, self.recipe.fold, is_weight=True)
         self.weight = nn.Parameter(torch.empty(groups, out_features, in_features, device=device, dtype=dtype))
         self.register_buffer("weight_scale", None)
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(groups, out_features)) if bias else None)
@@ -72,7 +73,7 @@ class GroupedLinear(nn.Module):
         return self.weight if self.weight_scale is None else wrap(self.weight, self.weight_scale, self._frozen_recipe)
 
     def freeze(self) -> "GroupedLinear":
-        """Swaps the weight for FP8 data and scales, which later dtype casts leave alone."""
+        """Swaps the weight for quantized data and scales, which later dtype casts leave alone."""
         if self.weight_scale is None:
             frozen = self._quantized(self.weight)
             del self.weight
@@ -111,8 +112,8 @@ class GroupedLinear(nn.Module):
         return self
 
     def _as_own_state(self, weight: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
-        if scale is None and weight.dtype == FP8:
-            raise ValueError("an FP8 weight needs its weight_scale")
+        if scale is None and weight.element_size() == 1:
+            raise ValueError("an FP8 or FP4 weight needs its weight_scale")
         if scale is None and self.weight_scale is None:
             return {"weight": weight}
         if scale is None:

@@ -10,17 +10,20 @@ from .. import _ops
 from .._arguments import check_float
 from .._core import MAX_AMAX_COLUMNS
 from .._formats.blocked_cache import as_read_fastest
-from .._formats.recipe import MX, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
+from .._formats.recipe import MX, PACKED, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
 from .._formats.table import PER_ROW, RECIPE_FORMATS, format_of
-from .._formats.tensor import QuantizedTensor, wrap
+from .._formats.tensor import QuantizedTensor, check_packed_columns, wrap
 from .._ops.definition import define_in_python
 from .._ops.library import SM100_REQUESTED
 
 Operand = Tensor | QuantizedTensor
 Fp8 = tuple[Tensor, Tensor]
 
-_HAVE_TWO_FORMATS = tuple(name for name, (activations, weights) in RECIPE_FORMATS.items() if activations != weights)
+_HAVE_TWO_FORMATS = tuple(
+    name for name, (activations, weights) in RECIPE_FORMATS.items() if activations != weights and name not in PACKED
+)
+_FOLDED = Recipe("mxfp8", fold=True)
 _DEFAULT_ALIGNMENT = 128
 _STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
 
@@ -43,13 +46,28 @@ def choose_recipe(function: str, recipe: RecipeLike | None, *operands: Operand) 
     return as_recipe(function, "rowwise" if recipe is None else recipe)
 
 
+def _check_packed_weight(function: str, name: str, weight: Tensor, recipe: Recipe) -> None:
+    """For a plain weight under a recipe that packs it."""
+    check_packed_columns(function, name, weight.shape or (0,), recipe.name)
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{function}: {recipe.name} is for frozen weights, got a {name} that requires grad; use quantize_weight"
+        )
+
+
 def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_weight: bool) -> None:
     if not isinstance(operand, QuantizedTensor):
+        if is_weight and recipe.name in PACKED:
+            _check_packed_weight(function, name, operand, recipe)
         return
     own = operand.recipe.name
-    if own != recipe.name and not (own in ROW_SCALED and kernel_recipe(recipe) in ROW_SCALED):
+    if own in PACKED and not is_weight:
+        raise ValueError(f"{function}: {name} must be plain or FP8, got {own}, which is for weights")
+    takes_rows = kernel_recipe(recipe) in ROW_SCALED or (recipe.name in PACKED and not is_weight)
+    if own != recipe.name and not (own in ROW_SCALED and takes_rows):
         raise ValueError(
-            f"{function}: {name} is {own}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix"
+            f"{function}: {name} is {own}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix, "
+            "and mxfp4 weights take either as x"
         )
     if own in _HAVE_TWO_FORMATS and operand.scale.ndim and not operand.has_scale_of(is_weight):
         kind, remedy = ("an activation's", "quantize_weight") if is_weight else ("a weight's", "quantize")
@@ -78,7 +96,7 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
             return weight.data, as_read_fastest(weight.scale)
         data, scale = _prequantized(weight, recipe)
         return data, _per_group(data, scale)
-    if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1:
+    if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1 and recipe.name not in PACKED:
         return _quantize_transposed_weight(weight.mT, recipe)
     return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
 
@@ -92,45 +110,62 @@ def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | 
     return fp8_weight(weight, recipe), None
 
 
-def fp8_transposed_weight(weight: Operand, recipe: Recipe, column_amax: Tensor | None = None) -> Fp8:
-    """`[G, N, K]` quantized along N, as `[G, K, N]`."""
+def fp8_transposed_weight(
+    weight: Operand, recipe: Recipe, column_amax: Tensor | None = None, second_half: Tensor | None = None
+) -> Fp8:
+    """`[G, N, K]` quantized along N, as `[G, K, N]`, in `dgrad_recipe(recipe)`.
+
+    A plain weight may have a `second_half` along N, unless the recipe packs it.
+    """
+    if recipe.name in PACKED:
+        # Folding takes a power of two for each row's scale, under which 4-bit values are exact in FP8.
+        data, scale = fp8_weight(weight, recipe)
+        return _quantize_transposed_weight(_ops.widen_e2m1(data), _FOLDED, scale, _FOLDED.name)
     if isinstance(weight, QuantizedTensor):
         return _quantize_transposed_weight(
             weight.data, recipe, _per_group(weight.data, weight.scale), weight.recipe.name
         )
-    if column_amax is not None:
-        return _quantize_transposed_weight(weight, recipe, column_amax=column_amax)
+    if column_amax is not None or second_half is not None:
+        return _quantize_transposed_weight(weight, recipe, column_amax=column_amax, second_half=second_half)
     return fp8_weight(weight.mT, recipe)
 
 
 def _dgrad_weight(
-    grad: Tensor, data: Tensor, scale: Tensor | None, column_amax: Tensor | None, own: Any, *recipe: Any
+    grad: Tensor,
+    data: Tensor,
+    scale: Tensor | None,
+    column_amax: Tensor | None,
+    second_half: Tensor | None,
+    own: Any,
+    *recipe: Any,
 ) -> Fp8:
     name, rounding, fold = recipe
     weight = data if scale is None else wrap(data, scale, Recipe(own))
-    return fp8_transposed_weight(weight, Recipe(name, rounding=rounding, fold=fold), column_amax)
+    return fp8_transposed_weight(weight, Recipe(name, rounding=rounding, fold=fold), column_amax, second_half)
 
 
 define_in_python(
-    "_dgrad_weight(Tensor grad, Tensor data, Tensor? scale, Tensor? column_amax, str? own_recipe, str recipe, "
-    "str? rounding, bool fold) -> (Tensor, Tensor)",
+    "_dgrad_weight(Tensor grad, Tensor data, Tensor? scale, Tensor? column_amax, Tensor? second_half, "
+    "str? own_recipe, str recipe, str? rounding, bool fold) -> (Tensor, Tensor)",
     _dgrad_weight,
 )
 
 
-def dgrad_weight(grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None) -> Fp8:
+def dgrad_weight(
+    grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None, second_half: Tensor | None = None
+) -> Fp8:
     """`fp8_transposed_weight`, kept in the backward pass.
 
     The compiler would make it in forward and save it, as it is smaller than the weight. An operator that takes `grad`
     cannot move there.
     """
     if not torch.compiler.is_compiling():
-        return fp8_transposed_weight(weight, recipe, column_amax)
+        return fp8_transposed_weight(weight, recipe, column_amax, second_half)
     data, scale, own = (
         (weight, None, None) if isinstance(weight, Tensor) else (weight.data, weight.scale, weight.recipe.name)
     )
     return torch.ops.grouped_fp8._dgrad_weight.default(
-        grad, data, scale, column_amax, own, recipe.name, recipe.rounding, recipe.fold
+        grad, data, scale, column_amax, second_half, own, recipe.name, recipe.rounding, recipe.fold
     )
 
 
@@ -140,10 +175,14 @@ def _quantize_transposed_weight(
     x_scale: Tensor | None = None,
     x_recipe: str | None = None,
     column_amax: Tensor | None = None,
+    second_half: Tensor | None = None,
 ) -> Fp8:
     groups, rows, columns = weight.shape
+    rows = rows if second_half is None else 2 * rows
     padded = round_up(rows, _STAGE)
-    extents = _ops.group_extents(weight, None, None, _STAGE)
+    extents = _ops.group_extents(
+        weight if second_half is None else weight[:, :1].expand(-1, rows, -1), None, None, _STAGE
+    )
     _, _, data, scale = _ops.quantize_transposed(
         weight,
         extents,
@@ -157,6 +196,8 @@ def _quantize_transposed_weight(
         x_scale,
         x_recipe,
         column_amax,
+        None,
+        second_half,
     )
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
     format = format_of(recipe.name, True, recipe.fold)
@@ -176,11 +217,18 @@ def row_count(x: Tensor) -> int:
     return x.shape[0] * x.shape[1] if x.ndim == 3 else x.shape[0]
 
 
-def fp8_both_ways(x: Tensor, extents: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8, Fp8]:
+def transposed_length(rows: int, extents: Tensor, recipe: Recipe) -> int:
+    """The columns of a transposed copy, however the rows fall into groups."""
+    return round_up(rows + extents.shape[0] * (group_alignment(recipe) - 1), _STAGE)
+
+
+def fp8_both_ways(
+    x: Tensor, extents: Tensor, recipe: Recipe, with_rows: bool, x_row_of_row: Tensor | None = None
+) -> tuple[Fp8, Fp8]:
     """An activation quantized along its rows, if `with_rows`, and its transpose along each group's."""
-    alignment = group_alignment(recipe)
-    padded_rows = round_up(row_count(x) + extents.shape[0] * (alignment - 1), _STAGE)
+    length = transposed_length(row_count(x) if x_row_of_row is None else x_row_of_row.shape[0], extents, recipe)
+    options = (recipe.name, recipe.rounding, recipe.fold, group_alignment(recipe), length, False, with_rows)
     data, scale, transposed, transposed_scale = _ops.quantize_transposed(
-        x, extents, recipe.name, recipe.rounding, recipe.fold, alignment, padded_rows, False, with_rows
+        x, extents, *options, None, None, None, x_row_of_row
     )
     return (data, scale), (transposed, transposed_scale)

@@ -37,7 +37,7 @@ def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, expert_
 def _weight_shape(function: str, name: str, weight: Operand, device: torch.device) -> torch.Size:
     data = data_of(function, name, weight)
     check_device(function, name, data, device)
-    shape = data.shape
+    shape = weight.shape
     if len(shape) != 3 or shape[1] == 0 or shape[2] == 0:
         raise ValueError(f"{function}: {name} must be [G, N, K], N and K positive, got shape {list(shape)}")
     return shape

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .. import _ops
@@ -46,3 +47,19 @@ def permute(
     if is_recorded(source, weights):
         return record(_Permute(function, to_rows), source, weights, row_of_slot, slot_of_row)
     return guard_export(function, _moved(source, weights, row_of_slot, slot_of_row, to_rows), source, weights)
+
+
+def weighted_rows(
+    function: str, y: Tensor, row_weights: Tensor, offs: Tensor | None, sizes: Tensor | None, in_place: bool
+) -> Tensor:
+    """Each row of y times its weight, in float32. Weights outside the groups may hold anything."""
+    position = torch.arange(y.shape[-2], device=y.device)
+    if offs is not None:
+        row_weights = row_weights.where(position < offs[-1], 1)
+    elif sizes is not None:
+        row_weights = row_weights.where(position < (sizes[:, None] if y.ndim == 3 else sizes.sum()), 1)
+    if in_place:
+        return y.mul_(row_weights.float()[..., None])
+    own_row = torch.arange(row_weights.numel(), dtype=torch.int32, device=y.device)
+    rows, weights = y.flatten(0, -2), row_weights.reshape(-1, 1)
+    return permute(function, rows, weights, own_row[:, None], own_row, to_rows=False).view(y.shape)

@@ -13,12 +13,15 @@ grouped_gemm_out = torch.ops.grouped_fp8.grouped_gemm_out.default
 quantize = torch.ops.grouped_fp8.quantize.default
 quantize_weight = torch.ops.grouped_fp8.quantize_weight.default
 fold = torch.ops.grouped_fp8.fold.default
+widen_e2m1 = torch.ops.grouped_fp8._widen_e2m1.default
 repad = torch.ops.grouped_fp8._repad.default
 reblock = torch.ops.grouped_fp8._reblock.default
 
 group_extents = torch.ops.grouped_fp8._group_extents.default
 quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
 quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
+activation_backward = torch.ops.grouped_fp8._activation_backward.default
+transpose_fp8 = torch.ops.grouped_fp8._transpose_fp8.default
 wgrad_gemm = torch.ops.grouped_fp8._wgrad_gemm.default
 wgrad_gemm_bf16 = torch.ops.grouped_fp8._wgrad_gemm_bf16.default
 pad_columns = torch.ops.grouped_fp8._pad_columns.default
@@ -26,6 +29,8 @@ group_sums = torch.ops.grouped_fp8._group_sums.default
 
 route = torch.ops.grouped_fp8._route.default
 dispatch = torch.ops.grouped_fp8._dispatch.default
+to_rows = torch.ops.grouped_fp8._to_rows.default
+multiply_tokens = torch.ops.grouped_fp8._multiply_tokens.default
 gather_sum = torch.ops.grouped_fp8._gather_sum.default
 gather_sum_out = torch.ops.grouped_fp8._gather_sum_out.default
 gather_dot = torch.ops.grouped_fp8._gather_dot.default

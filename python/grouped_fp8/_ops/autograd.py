@@ -25,8 +25,8 @@ class Step(Protocol):
     def forward(self, inputs: Tensors, wanted: Sequence[bool]) -> tuple[Tensor, Tensors]:
         """The result, and what to save for backward."""
 
-    def backward(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
-        """The gradients of the first inputs. The others have none."""
+    def backward(self, grad: Tensor, saved: list[Any], wanted: Sequence[bool]) -> Tensors:
+        """The gradients of the first inputs. The others have none. It may empty `saved`, to free memory early."""
 
 
 def is_transformed() -> bool:
@@ -34,8 +34,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+# torch 2.11 compiles torch.compiler.is_exporting() as always true, so its flag is read. Newer torch has no such flag.
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def _is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # torch.compile takes torch.compiler.is_exporting() to be always true
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def _requires_grad(values: Sequence[object]) -> bool:
@@ -76,7 +80,10 @@ class _RecordedStep(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(_no_second_derivative(ctx.step))
-        return _padded(ctx.step.backward(grad, ctx.saved_tensors, ctx.wanted), ctx.wanted)
+        saved = list(ctx.saved_tensors)
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        return _padded(ctx.step.backward(grad, saved, ctx.wanted), ctx.wanted)
 
 
 class _TransformedStep(torch.autograd.Function):
@@ -98,7 +105,7 @@ class _TransformedStep(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         with torch.no_grad():
-            gradients = ctx.step.backward(grad, ctx.step.forward(inputs, wanted)[1], wanted)
+            gradients = ctx.step.backward(grad, list(ctx.step.forward(inputs, wanted)[1]), wanted)
         # torch.func always asks for a graph, so the refusal waits until something differentiates that.
         message = _no_second_derivative(ctx.step)
         return _padded([g if g is None else _Refusal.apply(g, message, grad, *inputs) for g in gradients], wanted)

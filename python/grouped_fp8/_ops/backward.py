@@ -1,11 +1,13 @@
 """The private operators behind the backward pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._formats.storage import empty_quantized, empty_transposed
 from .._formats.table import PER_ROW
-from .._portable import backward
+from .._portable import activation, backward
 from .definition import define
 
 
@@ -19,7 +21,8 @@ def _(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> T
 @define(
     "_quantize_transposed(Tensor x, Tensor extents, str recipe, str? rounding, bool fold, int alignment, "
     "SymInt padded_rows, bool is_weight, bool with_rows, Tensor? x_scale=None, str? x_recipe=None, "
-    "Tensor? column_amax=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? column_amax=None, Tensor? x_row_of_row=None, Tensor? second_half=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     backward.quantize_transposed,
 )
 def _(
@@ -35,9 +38,52 @@ def _(
     x_scale: Tensor | None = None,
     x_recipe: str | None = None,
     column_amax: Tensor | None = None,
+    x_row_of_row: Tensor | None = None,
+    second_half: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Quantizes each group along its rows and along its columns. With `x_scale`, x is a weight in `x_recipe`."""
-    return empty_transposed(x, extents.shape[0], recipe, fold, padded_rows, with_rows)
+    """Quantizes each group along its rows and along its columns.
+
+    With `x_scale`, x is a weight in `x_recipe`. With `x_row_of_row`, the groups' rows are gathered from x. With
+    `second_half`, x is a plain weight, and each group is its rows and then those; there is no `with_rows`.
+    """
+    shape = x.shape if x_row_of_row is None else (x_row_of_row.shape[0], x.shape[1])
+    return empty_transposed(shape, x.device, extents.shape[0], recipe, fold, padded_rows, with_rows)
+
+
+@define(
+    "_activation_backward(Tensor hidden, Tensor grad, Tensor? offs, Tensor? sizes, Tensor? weights, "
+    "Tensor? slot_of_row, Tensor? token_of_row, Tensor? x_scale, Tensor? dy_scale, bool with_fp8, bool with_plain, "
+    "bool with_activated, str activation, str? gate, float alpha, float? limit, float up_bias) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    activation.backward,
+)
+def _(
+    hidden: Tensor,
+    grad: Tensor,
+    offs: Tensor | None,
+    sizes: Tensor | None,
+    weights: Tensor | None,
+    slot_of_row: Tensor | None,
+    token_of_row: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    """Takes the bfloat16 gradient of an activation's result, and gives ActivationGradients.
+
+    Row r is multiplied by `weights[slot_of_row[r]]`, and carries `x_scale[token_of_row[r]]` or `dy_scale`'s entry,
+    as CarryingRows in csrc/kernels/backward/backward.h defines it. An index that is None stands for r itself. Rows
+    outside the groups are not written, and their weights' gradients are zero.
+    """
+    return tuple(activation.empty_gradients(hidden, grad, weights, *rest[:5]))
+
+
+@define(
+    "_transpose_fp8(Tensor x, Tensor extents, int alignment, SymInt padded_rows, Tensor? exponents, "
+    "Tensor? x_row_of_row) -> (Tensor, Tensor)",
+    backward.transpose_fp8,
+)
+def _(x: Tensor, extents: Tensor, alignment: int, padded_rows: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    """A transposed copy of x's rows, each times 2 to the power of its exponent, and that copy's scales."""
+    return empty_transposed(x.shape, x.device, extents.shape[0], "rowwise", False, padded_rows, False)[2:]
 
 
 @define(

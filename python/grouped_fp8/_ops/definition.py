@@ -1,7 +1,7 @@
 """Defining an operator from its schema, its portable kernel and its fake kernel.
 
 The CUDA library registers its own kernels on top. On a GPU that it has none for, it hands each call to the
-operator's `_portable_` twin.
+operator's `_portable_` twin. The GEMMs' twins run in Triton where they can.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._portable.common import as_kernel
+from .._triton.operators import preferring_triton
 
 LIBRARY = torch.library.Library("grouped_fp8", "DEF")
 
@@ -68,9 +69,10 @@ def define(
     name = schema.partition("(")[0]
 
     def register(fake: Callable[..., Any]) -> None:
+        kernel = preferring_triton(name, portable) or as_kernel(portable)
         for prefix in ("", "_portable_"):
             LIBRARY.define(prefix + schema, tags=[torch.Tag.pt2_compliant_tag])
-            LIBRARY.impl(prefix + name, as_kernel(portable), "CompositeExplicitAutograd")
+            LIBRARY.impl(prefix + name, kernel, "CompositeExplicitAutograd")
             torch.library.register_fake(f"grouped_fp8::{prefix}{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
             if prefix or not differentiable:
                 LIBRARY.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")

@@ -74,6 +74,12 @@ def _(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     return empty_quantized(data.shape, PER_ROW, data.device)
 
 
+@define("_widen_e2m1(Tensor data) -> Tensor", quantize.widen)
+def _(data: Tensor) -> Tensor:
+    """The elements of mxfp4 data in e4m3. Under the same scales, that is the same weight in mxfp8."""
+    return data.new_empty(*data.shape[:-1], 2 * data.shape[-1], dtype=torch.float8_e4m3fn)
+
+
 @define(
     "_repad(Tensor source, Tensor offs, int alignment, SymInt rows, bool pad) -> (Tensor, Tensor)",
     layout.repad,

@@ -17,8 +17,8 @@ def _dequantize(data: Tensor, scale: Tensor, format_name: str, dtype: torch.dtyp
 
 
 def _mx_gemm_out(out: Tensor, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *rest: object) -> None:
-    """`grouped_gemm_out`, with the scales as bytes."""
-    scales = a_scale.view(torch.float8_e8m0fnu), b_scale.view(torch.float8_e8m0fnu)
+    """`grouped_gemm_out`, with its e8m0 scales as bytes."""
+    scales = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale for scale in (a_scale, b_scale))
     torch.ops.grouped_fp8.grouped_gemm_out.default(out, a, b, *scales, *rest)
 
 

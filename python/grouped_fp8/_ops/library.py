@@ -1,6 +1,10 @@
 """Loading the CUDA kernels, and telling which backend serves a device."""
 
+import importlib.util
 import os
+import shutil
+import sysconfig
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -9,11 +13,14 @@ from .. import _core
 
 LIBRARY = Path(__file__).parents[1] / "libgrouped_fp8_cuda.so"
 SM100_REQUESTED = os.environ.get("GROUPED_FP8_SM100") == "1"
+_PORTABLE = os.environ.get("GROUPED_FP8_PORTABLE")
 
 
 def load_kernels() -> None:
     """Registers the CUDA kernels, if they were built and this torch can use them. Needs no driver."""
     if LIBRARY.exists() and torch.version.cuda is not None:
+        if torch.__version__ < "2.11.0.dev0":
+            raise ImportError(f"grouped-fp8 needs torch 2.11 or later, found {torch.__version__}")
         torch.ops.load_library(str(LIBRARY))
 
 
@@ -22,8 +29,36 @@ def capability(device: torch.device | str | int) -> int:
     return 10 * major + minor
 
 
+@cache
+def triton_obstacle() -> str | None:
+    """What keeps Triton from running here. It compiles a small C module on first use."""
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs gcc or clang on PATH, or a C compiler in CC"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return "Triton needs Python's headers, which Debian's python3-dev has"
+    return None
+
+
+def _fallback(device: torch.device) -> str:
+    """What runs the GEMMs that we have no kernel for."""
+    if _PORTABLE == "triton":
+        obstacle = triton_obstacle() if capability(device) >= 80 else "Triton needs sm_80 or later"
+        if obstacle:
+            raise RuntimeError(f"GROUPED_FP8_PORTABLE is 'triton', but {obstacle}. Unset it for the portable backend.")
+        return "triton"
+    has_fp8 = capability(device) >= 89
+    return "triton" if has_fp8 and _PORTABLE not in ("1", "gemm") and not triton_obstacle() else "portable"
+
+
+@cache
+def falls_back_on_triton(device: torch.device) -> bool:
+    return backend(device) != "portable" and _fallback(device) == "triton"
+
+
 def backend(device: torch.device | str | int) -> str:
-    """Says what runs the GEMMs on `device`: "sm90", "sm100" or "portable".
+    """Says what runs the GEMMs on `device`: "sm90", "sm100", "triton" or "portable".
 
     Example:
         >>> g8.backend("cpu")
@@ -40,7 +75,7 @@ def backend(device: torch.device | str | int) -> str:
     if is_missing or (name != "portable" and not LIBRARY.exists()):
         raise RuntimeError(
             f"{device} is an sm_{capability(device)} GPU, but grouped-fp8 was built without its kernels. Reinstall it "
-            "with nvcc on PATH and G8_ARCHITECTURES unset, or set GROUPED_FP8_PORTABLE=1 to accept the slow portable "
+            "with nvcc on PATH and G8_ARCHITECTURES unset, or set GROUPED_FP8_PORTABLE=triton to accept a slower "
             "backend."
         )
-    return name
+    return _fallback(device) if name == "portable" else name

@@ -50,6 +50,30 @@ def _(
     return *empty_dispatched(x, x_scale, expert_ids.numel(), recipe, fold), *_empty_routing(expert_ids, groups)
 
 
+@define(
+    "_to_rows(Tensor x, Tensor? x_scale, Tensor row_of_slot, str recipe, str? rounding, bool fold) -> (Tensor, Tensor)",
+    moe.to_rows,
+)
+def _(
+    x: Tensor, x_scale: Tensor | None, row_of_slot: Tensor, recipe: str, rounding: str | None, fold: bool
+) -> tuple[Tensor, Tensor]:
+    """`_dispatch` for tokens that are routed already."""
+    return empty_dispatched(x, x_scale, row_of_slot.numel(), recipe, fold)
+
+
+@define(
+    "_multiply_tokens(Tensor x, Tensor? x_scale, Tensor offs, Tensor row_of_slot, Tensor slot_of_row, Tensor w, "
+    "Tensor w_scale, Tensor? bias, str recipe, str? rounding, bool fold, bool fast_accum, SymInt likely_unused_rows, "
+    "ScalarType dtype) -> Tensor",
+    moe.multiply_tokens,
+)
+def _(
+    x: Tensor, x_scale: Tensor | None, offs: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, w: Tensor, *rest: Any
+) -> Tensor:
+    """`_to_rows` and a GEMM, which may gather and so spare the copies. Rows past the last group are not written."""
+    return x.new_empty(slot_of_row.shape[0], w.shape[1], dtype=rest[-1])
+
+
 @define("_gather_sum(Tensor rows, Tensor index, Tensor? weights) -> Tensor", moe.gather_sum)
 def _(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
     """The sum over j of weights[i, j] * rows[index[i, j]], where a negative index adds nothing."""

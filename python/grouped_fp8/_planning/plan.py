@@ -11,14 +11,14 @@ import torch
 
 from .. import _core
 from .._formats.recipe import Recipe, as_recipe, kernel_recipe
-from .._ops.library import SM100_REQUESTED, backend, capability
+from .._ops.library import SM100_REQUESTED, backend, capability, falls_back_on_triton
 
 Layout = Literal["stacked", "masked", "batched", "dense", "wgrad"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a call would run. Where there are no kernels, `name` is "portable" and the sizes are 0."""
+    """What a call would run. Without a kernel of ours, `name` is "triton" or "portable" and the sizes are 0."""
 
     name: str
     source: str = "heuristic"
@@ -35,7 +35,7 @@ def target_gpu(gpu: str | None) -> _core.Gpu | None:
         if not isinstance(gpu, str) or gpu.upper() not in _core.GPU_NAMES:
             raise ValueError(f"plan: gpu must be 'H100', 'H200' or 'B200', got {gpu!r}")
         return _core.named_gpu(gpu.upper())
-    if not torch.cuda.is_available() or backend("cuda") == "portable":
+    if not torch.cuda.is_available() or backend("cuda") in ("portable", "triton"):
         return None
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     bytes_per_cycle = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / card.clock_rate
@@ -74,7 +74,10 @@ def plan(
         if not hasattr(size, "__index__"):
             raise TypeError(f"plan: {name} must be an integer, got {type(size).__name__}")
     problem, target = problem_for("plan", M, N, K, G, recipe, layout), target_gpu(gpu)
-    return Plan(**_core.plan(problem, target)) if target and _core.candidates(problem, target) else Plan("portable")
+    if target and _core.candidates(problem, target):
+        return Plan(**_core.plan(problem, target))
+    is_triton = gpu is None and torch.cuda.is_available() and falls_back_on_triton(torch.device("cuda"))
+    return Plan("triton" if is_triton else "portable")
 
 
 def configs(gpu: str | None = None) -> list[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._formats.scales import dequantize, e8m0_to_float, spread
 from .._formats.storage import empty_transposed
 from .._formats.table import format_of
+from .activation import NAN_EXPONENT, power_of_two
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
 
@@ -35,6 +36,10 @@ def _padded(rows: Tensor, extents: Tensor, length: int) -> tuple[Tensor, Tensor]
     return take(rows, by_rows.starts[group] + offset, inside), group
 
 
+def _gathered(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else take(x, index, index >= 0)
+
+
 def _group_maxima(integers: Tensor, group: Tensor, groups: int) -> Tensor:
     maxima = integers.new_zeros(groups, integers.shape[1])
     return maxima.scatter_reduce(0, group[:, None].expand_as(integers), integers, "amax")
@@ -53,8 +58,11 @@ def quantize_transposed(
     x_scale: Tensor | None = None,
     x_recipe: str | None = None,
     column_amax: Tensor | None = None,
+    x_row_of_row: Tensor | None = None,
+    second_half: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    results = empty_transposed(x, len(extents), recipe, fold, padded_rows, with_rows)
+    x = _gathered(x, x_row_of_row) if second_half is None else torch.cat([x, second_half], 1)
+    results = empty_transposed(x.shape, x.device, len(extents), recipe, fold, padded_rows, with_rows)
     if x_scale is not None:
         if x_recipe is None:
             raise ValueError("_quantize_transposed: x_scale needs x_recipe, got None")
@@ -83,6 +91,20 @@ def quantize_transposed(
             scale = scale.repeat_interleave(format.block_rows, 0)[: len(data)]
         results[2].copy_(data), results[3].copy_(scale)
     return results
+
+
+def transpose_fp8(
+    x: Tensor, extents: Tensor, alignment: int, padded_rows: int, exponents: Tensor | None, x_row_of_row: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    results = empty_transposed(x.shape, x.device, len(extents), "rowwise", False, padded_rows, False)[2:]
+    padded, group = _padded(_gathered(x, x_row_of_row).flatten(0, -2), extents, padded_rows)
+    if exponents is None:
+        return results[0].copy_(padded.T), results[1].fill_(1)
+    # The offset makes every row's positive, and so larger than the padding's.
+    offset, _ = _padded(exponents.reshape(-1, 1) + NAN_EXPONENT, extents, padded_rows)
+    largest = _group_maxima(offset, group, len(extents))
+    scale = power_of_two(largest - NAN_EXPONENT).where(largest < 2 * NAN_EXPONENT, torch.nan)
+    return store(results, (padded.float() * power_of_two(offset - largest[group])).T, scale)
 
 
 def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:

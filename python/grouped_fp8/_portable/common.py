@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._ops.library import backend
+from .._ops.library import backend, capability, triton_obstacle
 
 
 @cache
 def _warn_once(device: torch.device) -> None:
-    if backend(device) == "sm100":
-        advice = "Blackwell has kernels for every recipe but blockwise, and none for wgrad_bf16."
-    elif torch.cuda.get_device_capability(device) == (10, 0):
-        advice = (
-            "Its own kernels are compiled but have never run on hardware. To try them, set GROUPED_FP8_SM100=1 "
-            "and run `python -m grouped_fp8 check`."
-        )
+    if backend(device) == "triton":
+        advice = "The GEMMs run in Triton, but this build has no quantizers for the GPU. Reinstall it on this machine."
+    elif capability(device) >= 89 and triton_obstacle():
+        advice = f"The Triton backend is faster, but {triton_obstacle()}."
     else:
-        advice = "There are GEMM kernels for sm_90 and sm_100 only."
+        advice = "The Triton backend is the default from sm_89 on, and GROUPED_FP8_PORTABLE=triton asks for it."
     warnings.warn(
         f"grouped_fp8 is running its portable backend on this GPU: results are right, but it is slower than "
         f"BF16. {advice}",
@@ -30,13 +27,13 @@ def _warn_once(device: torch.device) -> None:
     )
 
 
-def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def as_kernel(function: Callable[..., Any], is_slow: bool = True) -> Callable[..., Any]:
     """Makes a function act like a compiled kernel: no autograd, no autocast, and never in Hopper's stead."""
 
     @wraps(function)
     def kernel(first: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
-            if first.is_cuda:
+            if is_slow and first.is_cuda:
                 _warn_once(first.device)  # raises, each time, on a GPU whose kernels were left out of the build
             with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
                 return function(first, *args, **kwargs)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._formats.recipe import gemm_recipe
 from .._formats.storage import empty_dispatched
-from .gemm import grouped_gemm
 from .groups import take
 from .quantize import quantize
 
@@ -60,16 +59,58 @@ def dispatch(
     fold: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     routing = route(expert_ids, groups, expert_map)
-    tokens, weights = token_of_row(routing[2], expert_ids.shape[1], input_weights)
+    return *_rows(x, x_scale, routing[2], expert_ids.shape[1], input_weights, recipe, rounding, fold), *routing
+
+
+def _rows(
+    x: Tensor,
+    x_scale: Tensor | None,
+    slot_of_row: Tensor,
+    picks: int,
+    input_weights: Tensor | None,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+) -> tuple[Tensor, Tensor]:
+    tokens, weights = token_of_row(slot_of_row, picks, input_weights)
     if x_scale is None:
-        return *quantize(gather_sum(x.float(), tokens, weights), recipe, None, rounding, fold), *routing
+        return quantize(gather_sum(x.float(), tokens, weights), recipe, None, rounding, fold)
     if input_weights is not None:
         raise ValueError("_dispatch: input_weights needs a plain x, got one with x_scale")
     data, scale = empty_dispatched(x, x_scale, len(tokens), recipe, fold)
     index, is_used = tokens[:, 0], tokens[:, 0] >= 0
     data.copy_(take(x, index, is_used))
     scale.copy_(take(x_scale, index, is_used) if x_scale.ndim else x_scale)
-    return data, scale, *routing
+    return data, scale
+
+
+def to_rows(
+    x: Tensor, x_scale: Tensor | None, row_of_slot: Tensor, recipe: str, rounding: str | None, fold: bool
+) -> tuple[Tensor, Tensor]:
+    rows = row_of_slot.flatten()
+    ordered, slots = rows.where(rows >= 0, len(rows)).sort()
+    return _rows(x, x_scale, slots.where(ordered < len(rows), -1), row_of_slot.shape[1], None, recipe, rounding, fold)
+
+
+def multiply_tokens(
+    x: Tensor,
+    x_scale: Tensor | None,
+    offs: Tensor,
+    row_of_slot: Tensor,
+    slot_of_row: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+    fast_accum: bool,
+    likely_unused_rows: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    ops = torch.ops.grouped_fp8  # see `layer`
+    data, scale = ops._to_rows(x, x_scale, row_of_slot, recipe, rounding, fold)
+    return ops.grouped_gemm(data, w, scale, w_scale, offs, gemm_recipe(recipe, fold), None, bias, fast_accum, dtype)
 
 
 def layer(
@@ -96,17 +137,19 @@ def layer(
     up_bias: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Calls the operators, so that a GPU that lacks only the GEMM kernels keeps the others."""
+    ops = torch.ops.grouped_fp8
     weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
     scaling = gemm_recipe(recipe, fold)
-    data, scale, offs, row_of_slot, _ = dispatch(
+    data, scale, offs, row_of_slot, _ = ops._dispatch(
         x, x_scale, expert_ids, expert_map, weights_in, len(w_up), recipe, rounding, fold
     )
-    rows = grouped_gemm(data, w_up, scale, up_scale, offs, scaling, None, bias_up, fast_accum, dtype)
-    data, scale = quantize(
+    rows = ops.grouped_gemm(data, w_up, scale, up_scale, offs, scaling, None, bias_up, fast_accum, dtype)
+    data, scale = ops.quantize(
         rows, recipe, activation, rounding, fold, offs=offs, gate=gate, alpha=alpha, limit=limit, up_bias=up_bias
     )
-    rows = grouped_gemm(data, w_down, scale, down_scale, offs, scaling, None, bias_down, fast_accum, dtype)
-    return gather_sum(rows, row_of_slot, weights_out)
+    rows = ops.grouped_gemm(data, w_down, scale, down_scale, offs, scaling, None, bias_down, fast_accum, dtype)
+    return ops._gather_sum(rows, row_of_slot, weights_out)
 
 
 def layer_out(out: Tensor, *arguments: Any) -> None:

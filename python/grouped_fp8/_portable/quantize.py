@@ -10,14 +10,17 @@ from torch.nn import functional
 from .. import _core
 from .._formats.gates import ACTIVATIONS, Gate, GateFunction
 from .._formats.recipe import FP8
-from .._formats.scales import E8M0_NAN, e8m0_to_float, spread
+from .._formats.scales import E8M0_NAN, e8m0_to_float, spread, widen_e2m1
 from .._formats.storage import empty_quantized, round_up
-from .._formats.table import MXFP8, PER_ROW, Format, format_of
+from .._formats.table import MXFP4, MXFP8, PER_ROW, Format, format_of
 from .common import describe
 from .groups import row_groups
 
 _E4M3_MAX = 448.0
 _E4M3_NAN = 0x7F
+# The float32 exponent and mantissa of the largest element: 448 for mxfp8, and 6 for mxfp4.
+_LARGEST = {MXFP8: (8, 0x600000), MXFP4: (2, 0x400000)}
+_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
 def _block_maxima(magnitudes: Tensor, block: int) -> Tensor:
@@ -48,11 +51,11 @@ def float_scale(amax: Tensor, limit: float | None = None, limit_tensor: Tensor |
     return scale.masked_fill(~amax.isfinite(), torch.nan)
 
 
-def _mx_scale(amax: Tensor, rounding: str | None) -> Tensor:
-    bits = amax.view(torch.int32)
-    exponent = (bits >> 23) - 8
+def _mx_scale(amax: Tensor, format: Format, rounding: str | None) -> Tensor:
+    bits, (top_exponent, top_mantissa) = amax.view(torch.int32), _LARGEST[format]
+    exponent = (bits >> 23) - top_exponent
     if rounding != "floor":
-        exponent += (bits & 0x7FFFFF) > 0x600000
+        exponent += (bits & 0x7FFFFF) > top_mantissa
     return exponent.clamp_min(0).masked_fill(~amax.isfinite(), E8M0_NAN).to(torch.uint8).view(torch.float8_e8m0fnu)
 
 
@@ -63,6 +66,14 @@ def store(results: tuple[Tensor, Tensor], scaled: Tensor, scale: Tensor) -> tupl
     return results
 
 
+def _packed_e2m1(scaled: Tensor) -> Tensor:
+    """Rounds to nearest even and saturates. NaN becomes zero, under its block's NaN scale."""
+    size, codes = scaled.abs(), (scaled.signbit() & ~scaled.isnan()).to(torch.uint8) << 3
+    for below, midpoint in enumerate(_E2M1_MIDPOINTS):
+        codes += size >= midpoint if below % 2 else size > midpoint
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
 def _quantized(
     x: Tensor,
     format: Format,
@@ -71,12 +82,15 @@ def _quantized(
     amax_limit: float | None = None,
     amax_limit_tensor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if format.element != FP8:
+    if format.element != FP8 and format != MXFP4:
         raise format.unsupported("quantize to")
     amax = _amax(x, format)
-    scale = _mx_scale(amax, rounding) if format.is_mx else float_scale(amax, amax_limit, amax_limit_tensor)
+    scale = _mx_scale(amax, format, rounding) if format.is_mx else float_scale(amax, amax_limit, amax_limit_tensor)
     scaled = x * spread(scale, x.shape, format).reciprocal()
-    results = store(empty_quantized(x.shape, format, x.device), scaled, scale)
+    results = empty_quantized(x.shape, format, x.device)
+    if format == MXFP4:
+        return results[0].copy_(_packed_e2m1(scaled)), results[1].copy_(scale)
+    store(results, scaled, scale)
     return fold(*results) if folded else results
 
 
@@ -112,6 +126,11 @@ def quantize(
 def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:
     _core.check_quantize(describe(w), True, recipe, None, rounding, fold, None, None, None, None, None, 1, None, 0)
     return _quantized(w.float(), format_of(recipe, True), rounding, fold)
+
+
+def widen(data: Tensor) -> Tensor:
+    _core.check_e2m1(describe(data))
+    return widen_e2m1(data).contiguous()
 
 
 def fold(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

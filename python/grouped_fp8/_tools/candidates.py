@@ -1,7 +1,7 @@
 """Checking and timing every tile that the planner could choose for one problem."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,8 +61,8 @@ def runner(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
     return _weight_gradient(call, recipe) if layout == "wgrad" else _forward(call, recipe, layout)
 
 
-def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """What `runner` should give, from torch's own products of the unquantized operands."""
+def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16, w: Tensor | None = None) -> Tensor:
+    """What `runner` should give, from torch's own products of the unquantized operands, or with `w` as the weight."""
     shape, operands = call.shape, call.operands
     size = (shape.G, shape.N, shape.K) if layout == "wgrad" else (shape.M, shape.N)
     result, first = operands.x.new_zeros(size, dtype=dtype), 0
@@ -71,7 +71,7 @@ def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16
         if count and layout == "wgrad":
             torch.mm(operands.dy[rows].T.to(dtype), operands.x[rows].to(dtype), out=result[group])
         elif count:
-            torch.mm(operands.x[rows].to(dtype), operands.w[group].T.to(dtype), out=result[rows])
+            torch.mm(operands.x[rows].to(dtype), (operands.w if w is None else w)[group].T.to(dtype), out=result[rows])
         first += count if layout in ("stacked", "wgrad") else shape.M // shape.G
     return result
 
@@ -91,15 +91,14 @@ class Trial:
         # Timing needs random mantissas, which draw more power; checking is sharper without them.
         self._exact = Call(Operands(shape, exact=True), routing(shape, 0))
 
-    @cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor]:
-        expected = expected_result(self._exact, self.layout)
+    def _bounds(self, recipe: Recipe) -> tuple[Tensor, Tensor]:
+        w = None if self.layout == "wgrad" else self._exact.operands.multiplied_weight(recipe)
+        expected = expected_result(self._exact, self.layout, w=w)
         # Each group's gradient grows with its rows.
         typical = torch.linalg.vector_norm(expected, dim=(-2, -1), keepdim=True) / expected.shape[-2:].numel() ** 0.5
         return expected, expected.abs().add_(typical).mul_(_TOLERANCE)
 
-    def _check(self, run: Callable[[], Tensor], choice: Choice) -> None:
-        expected, allowed = self._bounds
+    def _check(self, run: Callable[[], Tensor], choice: Choice, expected: Tensor, allowed: Tensor) -> None:
         if not (run().view_as(expected).sub_(expected).abs_() <= allowed).all():
             raise RuntimeError(f"{choice[0]} at {choice[1]} tokens gave a wrong result on {self.shape}, {self.layout}")
 
@@ -109,10 +108,10 @@ class Trial:
         if not choices:
             return {}
         exact, first = runner(self._exact, recipe, self.layout), runner(self._calls[0], recipe, self.layout)
-        timer, once = Queued(first), {}
+        timer, bounds, once = Queued(first), self._bounds(recipe), {}
         for choice in choices:
             with override(choice[0], tokens=choice[1]):
-                self._check(exact, choice)
+                self._check(exact, choice, *bounds)
                 once[choice] = round(timer.microseconds(), 2)
         best, pool, graphs = min(once.values()), torch.cuda.graph_pool_handle(), {}
         count = ceil_div(_ENOUGH_MICROSECONDS, max(round(best), 1))

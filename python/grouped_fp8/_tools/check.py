@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .. import __version__, _core
 from .._formats.quantize import quantize, quantize_weight
-from .._formats.recipe import NAMES, Recipe
+from .._formats.recipe import NAMES, PACKED, Recipe
+from .._formats.storage import round_up
+from .._formats.table import format_of
 from .._linear.function import grouped_linear
 from .._ops.library import backend
 from .._planning.plan import override, problem_for, target_gpu
@@ -23,8 +26,8 @@ from .workload import random_values
 _RECIPES = {name: Recipe(name) for name in NAMES} | {"fast_accum": Recipe("rowwise", fast_accum=True)}
 _SPARE_ROWS = 9
 _FEW_GROUPS, _MANY_GROUPS = [1, 0, 130, 17, 300], [group * 7 % 23 for group in range(41)]
-# The groups' sizes, N and K: several tiles; nothing aligned; and more groups than one warp scans at once.
-_PROBLEMS = ((_FEW_GROUPS, 768, 1152), (_FEW_GROUPS, 203, 72), (_MANY_GROUPS, 384, 256))
+# The groups' sizes, N and K: several tiles; nothing aligned; more groups than one warp scans at once; and few rows.
+_PROBLEMS = ((_FEW_GROUPS, 768, 1152), (_FEW_GROUPS, 203, 72), (_MANY_GROUPS, 384, 256), ([3, 0, 1], 256, 384))
 # On a whole GPU each block gets one tile of these. On two SMs it takes many in turn, from one group to the next.
 _SM_LIMITS = (None, 2)
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-3, torch.bfloat16: 4e-3}
@@ -69,9 +72,13 @@ def _forward(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: i
 def _gradients(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: int) -> float:
     rows = sum(counts) + _SPARE_ROWS
     x, dy, w = (random_values(*size, exact=True).to(dtype) for size in ((rows, k), (rows, n), (len(counts), n, k)))
-    dx, dw = torch.autograd.grad(
-        grouped_linear(x.requires_grad_(), w.requires_grad_(), _offsets(counts), recipe=recipe), (x, w), dy
-    )
+    if recipe.name in PACKED:
+        frozen = quantize_weight(w, recipe)
+        grouped_linear(x.requires_grad_(), frozen, _offsets(counts)).backward(dy)
+        w = frozen.dequantize()
+    else:
+        grouped_linear(x.requires_grad_(), w.requires_grad_(), _offsets(counts), recipe=recipe).backward(dy)
+    dx, dw = cast(Tensor, x.grad), w.grad
     parts = list(
         zip(
             *(each.detach().double().split([*counts, _SPARE_ROWS]) for each in (dy, x)),
@@ -80,7 +87,8 @@ def _gradients(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k:
         )
     )
     expected_dx = torch.cat([*(left @ weight for left, _, weight in parts), dx.new_zeros(_SPARE_ROWS, k)])
-    return max(_error(dx, expected_dx), _error(dw, torch.stack([left.T @ right for left, right, _ in parts])))
+    dw_error = 0.0 if dw is None else _error(dw, torch.stack([left.T @ right for left, right, _ in parts]))
+    return max(_error(dx, expected_dx), dw_error)
 
 
 def _bad_offsets(recipe: Recipe, dtype: torch.dtype, counts: list[int], n: int, k: int) -> float:
@@ -100,11 +108,15 @@ _CASES: dict[str, Case] = {
 }
 
 
+def _whole_blocks(k: int, recipe: Recipe) -> int:
+    return round_up(k, format_of(recipe.name, True).block_columns) if recipe.name in PACKED else k
+
+
 def _served_by(config: str | None) -> Iterator[tuple[str, torch.dtype]]:
     """The recipes and output types that a configuration runs."""
     gpu = target_gpu(None)
     for name, recipe in _RECIPES.items():
-        problem = problem_for("check", 1, 1, 1, 1, recipe, "stacked")
+        problem = problem_for("check", 1, 1, _whole_blocks(1, recipe), 1, recipe, "stacked")
         for dtype in _TOLERANCES:
             problem.has_float_output = dtype != torch.bfloat16
             if gpu is None or config in dict(_core.candidates(problem, gpu)):
@@ -118,10 +130,13 @@ def _give_up(label: str) -> None:
 
 def _check_config(config: str | None) -> bool:
     runs, worst, failures = 0, 0.0, []
-    print(f"{config or 'portable':<22}", end="", flush=True)
+    print(f"{config or backend('cuda'):<22}", end="", flush=True)
     for name, dtype in _served_by(config):
         tolerance = _FAST_TOLERANCE if _RECIPES[name].fast_accum else _TOLERANCES[dtype]
-        for case, (counts, n, k), sm_limit in product(_CASES, _PROBLEMS, _SM_LIMITS if config else [None]):
+        for case, (counts, n, k), sm_limit in product(
+            _CASES, _PROBLEMS, [None] if backend("cuda") == "portable" else _SM_LIMITS
+        ):
+            k = _whole_blocks(k, _RECIPES[name])
             label = f"{case}, {name}, {dtype}, G = {len(counts)}, N = {n}, K = {k}, sm_limit = {sm_limit}"
             watchdog = threading.Timer(_HANG_SECONDS, _give_up, [label])
             watchdog.start()

@@ -38,7 +38,7 @@ def run(_: argparse.Namespace) -> None:
     has_kernels = backend(device) != "portable"
     groups, m, n, k = (16, 512, 2048, 5120) if has_kernels else (16, 128, 256, 640)
     if not has_kernels:
-        print("No Hopper GPU is in use, so this runs a smaller problem on the portable backend, which is not fast.")
+        print("No FP8 GPU is in use, so this runs a smaller problem on the portable backend, which is not fast.")
 
     torch.manual_seed(0)
     x = torch.randn(m, k, dtype=torch.bfloat16, device=device)

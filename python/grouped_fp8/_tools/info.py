@@ -6,7 +6,7 @@ import torch
 
 from .. import __version__, backend, configs
 from .._core import ARCHITECTURES
-from .._ops.library import LIBRARY
+from .._ops.library import LIBRARY, capability, triton_obstacle
 
 
 def run(_: argparse.Namespace) -> None:
@@ -18,7 +18,7 @@ def run(_: argparse.Namespace) -> None:
             if architecture in ARCHITECTURES:
                 print(f"        sm{architecture} kernels ({', '.join(configs(gpu))})")
     else:
-        print("built:  portable-only, no GPU kernels (reinstall with nvcc on PATH to get them)")
+        print("built:  portable-only, no GPU kernels (to get them, reinstall with G8_CUDA=ON)")
     print(f"cpu:    {backend('cpu')}")
     for index in range(torch.cuda.device_count()):
         try:
@@ -26,5 +26,9 @@ def run(_: argparse.Namespace) -> None:
         except RuntimeError as error:
             runs = f"nothing: {error}"
         print(f"cuda:{index}: {runs} ({torch.cuda.get_device_name(index)})")
+        if runs == "portable" and capability(index) >= 89 and triton_obstacle():
+            print(f"        the Triton backend is faster, but {triton_obstacle()}")
+        if runs != "sm100" and capability(index) in (100, 103) and 100 in ARCHITECTURES:
+            print("        GROUPED_FP8_SM100=1 turns on its own kernels, which have never run on hardware")
     if not torch.cuda.is_available():
         print("cuda:   no GPU is visible to torch")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._formats.recipe import Recipe
+from .._formats.tensor import check_packed_columns
 from .._planning.plan import target_gpu
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
 from .roofline_layer import layer_steps
@@ -62,7 +63,7 @@ def _layer_rows(arguments: argparse.Namespace, recipe: Recipe) -> list[Row]:
         raise ValueError("--layer needs --shapes with a model: a config.json, llama4, deepseek-v3 or qwen3")
     rows = []
     for model, tokens in product(models, arguments.tokens or TOKENS):
-        steps, bf16 = layer_steps(model, tokens, recipe, CARDS[arguments.gpu])
+        steps, bf16 = layer_steps(model, tokens, recipe, arguments.gpu)
         times = {"bf16_us": bf16, **{f"{step}_us": us for step, us in steps.items()}, "fp8_us": sum(steps.values())}
         rows.append({"name": model.name, "tokens": tokens, **_with_ratios(times)})
     return rows
@@ -129,6 +130,8 @@ def _check_can_finish(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     recipe, shapes = recipe_from(arguments), shapes_from(arguments)
+    for shape in shapes:
+        check_packed_columns("roofline", "a weight", (shape.G, shape.N, shape.K), recipe.name)
     _check_can_finish(arguments)
     if arguments.layer:
         rows = _layer_rows(arguments, recipe)

@@ -62,7 +62,8 @@ def measure(shape: Shape, recipe: Recipe, activation: ActivationName | None) -> 
         runs["unfused_us"] = [partial(linear, call, False) for call in calls]
     # Each weight shape is compiled on its own, and there may be more of those than torch allows by default.
     with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
-        expected = runs["bf16_us"][0]().float()
+        first = calls[0].operands
+        expected = bf16_layer(inputs[first], first.multiplied_weight(recipe), calls[0].offs, activation).float()
         for name in runs.keys() - {"bf16_us", "fp8_gemm_us"}:
             if not (runs[name][0]() - expected).norm() <= _MAX_ERROR * expected.norm():
                 raise RuntimeError(f"the FP8 layer disagrees with BF16 on {shape}")

@@ -29,6 +29,7 @@ class _Kernel:
     flops: float  # as a multiple of the BF16 peak
     overhead_k: int  # starting and storing a tile costs as much as adding this to K
     row_step: int  # a group's rows are multiplied this many at a time
+    weight_bytes: float | None = None  # where they differ from an activation's
 
 
 _BF16_GROUPED = _Kernel(2, 10.0, 0.83, 0.81, 150, 128)
@@ -38,6 +39,7 @@ _FAST = _Kernel(1, 2.5, 0.94, 1.56, 240, 16)
 _BLOCKWISE = _Kernel(1, 2.5, 0.925, 1.40, 240, 32)
 _EMULATED_MX = _Kernel(1 + 1 / 32, 4.0, 0.91, 0.75, 120, 16)
 _NATIVE_MX = _Kernel(1 + 1 / 32, 2.5, 0.94, 1.51, 280, 16)
+_MXFP4 = _Kernel(1, 5.0, 0.86, 1.17, 280, 32, weight_bytes=1 / 2 + 1 / 32)
 _PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
 INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
 
@@ -52,16 +54,18 @@ def _fp8_kernel(recipe: Recipe, card: Card) -> _Kernel:
         "rowwise": _FAST if recipe.fast_accum else _PRECISE,
         "blockwise": _BLOCKWISE,
         "mxfp8": _NATIVE_MX if card.has_mx else _EMULATED_MX,
+        **({} if card.has_mx else {"mxfp4": _MXFP4}),  # only Hopper has a kernel
     }
     if kernel_recipe(recipe) not in kernels:
-        raise ValueError(f"there is no model of the recipe {recipe.name}")
+        raise ValueError(f"there is no model of the recipe {recipe.name} on this GPU")
     return kernels[kernel_recipe(recipe)]
 
 
 def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
     active = shape.G * (1 - (1 - 1 / shape.G) ** shape.M)
     rows = max(active * kernel.row_step, shape.M + active * kernel.row_step / 2)
-    moved = (active * shape.N + shape.M) * shape.K * kernel.element_bytes + 2 * shape.M * shape.N
+    weight_bytes = kernel.weight_bytes or kernel.element_bytes
+    moved = (active * shape.N * weight_bytes + shape.M * kernel.element_bytes) * shape.K + 2 * shape.M * shape.N
     return {
         "memory": moved / (card.bytes * kernel.bandwidth),
         "compute": 2 * rows * shape.N * (shape.K + kernel.overhead_k) / (card.bf16_flops * kernel.flops),

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import _core
-from .._formats.recipe import Recipe, kernel_recipe
+from .._formats.recipe import PACKED, Recipe, kernel_recipe
 from .._planning.plan import problem_for, target_gpu
 from .._planning.tuning import Entry, read_entries, save_entries
 from .candidates import Trial, evenly, in_slabs
@@ -72,6 +72,8 @@ def _tune(shape: Shape, layout: str, recipe: Recipe, routing: Routing, gpu: _cor
 
 def run(arguments: argparse.Namespace) -> None:
     recipe, output = recipe_from(arguments), arguments.output
+    if arguments.training and recipe.name in PACKED:
+        raise ValueError(f"--training needs trainable weights, got {recipe.name}; x's gradient runs as rowwise")
     jobs = _jobs(shapes_from(arguments), arguments.layout, arguments.training)
     if not (0 <= arguments.skew <= 10 and 0 < arguments.fill <= 1):
         raise ValueError(f"--skew must be from 0 to 10 and --fill up to 1, got {arguments.skew} and {arguments.fill}")

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._formats.quantize import quantize, quantize_weight
-from .._formats.recipe import Recipe
+from .._formats.recipe import PACKED, Recipe
 from .._formats.storage import ceil_div
 from .._formats.tensor import QuantizedTensor
 from .shapes import Shape
 
 COLD_BYTES = 300_000_000  # weights that pass between two uses of the same ones: six times the H100's L2
 MIN_CALLS, MAX_CALLS = 4, 96
+_DEQUANTIZED_AT_ONCE = 1 << 28  # weights
 
 Routing = Callable[[Shape, int], Tensor]  # the rows of each group, in a call with this number
 
@@ -30,7 +31,7 @@ def random_routing(shape: Shape, call: int, skew: float = 0.0) -> Tensor:
 
 
 def random_values(*size: int, std: float = 1.0, exact: bool = False) -> Tensor:
-    """With `exact`, each is 1.75 times a power of two, which every recipe quantizes with no error."""
+    """With `exact`, each is 1.75 times a power of two, which every FP8 recipe quantizes with no error."""
     values = torch.empty(size, dtype=torch.bfloat16, device="cuda").normal_(std=std)
     if exact:
         values.view(torch.int16).bitwise_and_(-0x80).bitwise_or_(0x60)
@@ -55,6 +56,16 @@ class Operands:
     @cached_property
     def w(self) -> Tensor:
         return random_values(self.shape.G, self.shape.N, self.shape.K, std=self.shape.K**-0.5, exact=self._exact)
+
+    def multiplied_weight(self, recipe: Recipe) -> Tensor:
+        """`w`, but with the rounding to 4 bits if the recipe has that."""
+        if recipe.name not in PACKED:
+            return self.w
+        w, result = self.quantized(recipe)[1], torch.empty_like(self.w)
+        step = ceil_div(_DEQUANTIZED_AT_ONCE, self.shape.N * self.shape.K)
+        for part, data, scale in zip(result.split(step), w.data.split(step), w.scale.split(step), strict=True):
+            part.copy_(QuantizedTensor(data, scale, recipe).dequantize())
+        return result
 
     def quantized(self, recipe: Recipe) -> tuple[QuantizedTensor, QuantizedTensor]:
         key = recipe.name, recipe.fold

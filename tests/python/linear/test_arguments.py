@@ -51,7 +51,7 @@ WRONG = {
     ),
     "weight has an activation's scale": lambda: linear(weight=g8.quantize(W, "blockwise")),
     "x has a weight's scale": lambda: linear(x=g8.quantize_weight(X, "blockwise")),
-    "rounding applies to mxfp8 only": lambda: g8.Recipe("rowwise", rounding="floor"),
+    "rounding applies to mxfp8 and mxfp4 only": lambda: g8.Recipe("rowwise", rounding="floor"),
     "rounding must be": lambda: g8.Recipe("mxfp8", rounding="nearest"),
     "fold applies to mxfp8 only": lambda: g8.Recipe("blockwise", fold=True),
     "fast_accum needs one scale a row, got recipe 'blockwise'": lambda: g8.Recipe("blockwise", fast_accum=True),

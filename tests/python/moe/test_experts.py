@@ -31,7 +31,7 @@ def test_result_and_gradients(device, name, layout):
     leaves = [each.requires_grad_() for each in (rows, w_up, w_down, weights, options["bias_up"], options["bias_down"])]
     padded, row_weights = spread(rows, used, math.nan), spread(weights, used, math.nan)[..., 0]
     y = g8.experts(padded, w_up, w_down, **groups, row_weights=row_weights, **options)
-    wanted = expected_rows(rows, w_up, w_down, SIZES, **options) * weights
+    wanted = expected_rows(rows, w_up, w_down, SIZES, weights=weights, **options)
     assert relative_error(y[used], wanted) < tolerance(device) and not y[~used].any()
 
     dy = torch.randn_like(rows)

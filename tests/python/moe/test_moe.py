@@ -141,7 +141,7 @@ def test_a_pair_is_the_joined_weight(device, name, activation):
         assert all(
             relative_error(*pair) < tolerance(device) for pair in zip((y_apart, *apart), (y, *joined), strict=True)
         )
-        assert relative_error(dx_apart, dx) < 0.06  # the halves of the gradient are quantized apart
+        assert relative_error(dx_apart, dx) < 0.06  # gate and up may fall into other blocks of scales
 
 
 def test_quantized_tokens(device, recipe):

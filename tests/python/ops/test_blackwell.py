@@ -15,7 +15,6 @@ from grouped_fp8 import _core
 from grouped_fp8._formats import blocked_cache
 from grouped_fp8._linear import operands
 from grouped_fp8._ops.library import LIBRARY
-from grouped_fp8._portable import common
 
 
 def test_planning():
@@ -38,12 +37,8 @@ def test_every_instance_uses_the_tensor_cores_and_spills_nothing():
 
 
 @pytest.mark.skipif("GROUPED_FP8_SM100" in os.environ, reason="the kernels are switched on")
-def test_the_kernels_are_off_and_the_warning_says_how_to_try_them(monkeypatch):
-    assert _core.backend(100) == ("portable", False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
-    with pytest.warns(UserWarning, match="never run on hardware.*GROUPED_FP8_SM100=1"):
-        common._warn_once.__wrapped__(torch.device("cuda", 0))
+def test_the_kernels_are_off():
+    assert _core.backend(100) == _core.backend(103) == ("portable", False)
 
 
 def test_a_weights_scales_are_blocked_once_for_each_value(monkeypatch):

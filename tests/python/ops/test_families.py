@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import offsets, relative_error
-from reference import product, raw
+from cases import offsets, random_mxfp4, relative_error
+from reference import product, raw, values
 from torch.profiler import ProfilerActivity, profile
 
 import grouped_fp8 as g8
@@ -44,16 +44,18 @@ def test_training_step(name, config):
 @pytest.mark.sanitized
 @pytest.mark.parametrize("recipe", [*RECIPES.values(), g8.Recipe("mxfp8", fold=True)])
 def test_expert_layer(recipe):
-    x, w_up, w_down, bias = (randn(*shape).requires_grad_() for shape in [(9, 40), (3, 48, 40), (3, 40, 24), (3, 48)])
+    shapes = [(9, 40), (3, 48, 40), (3, 40, 24), (3, 48), (3, 40)]
+    x, w_up, w_down, *biases = (randn(*shape).requires_grad_() for shape in shapes)
+    options = {"bias_up": biases[0], "bias_down": biases[1]}
     ids, weights = torch.randint(-1, 3, (9, 2), device="cuda"), randn(9, 2).requires_grad_()
-    y = g8.moe(x, w_up, w_down, ids, weights, recipe=recipe, bias_up=bias)
+    y = g8.moe(x, w_up, w_down, ids, weights, recipe=recipe, **options)
     y.backward(y.detach())
-    assert all(each.grad.isfinite().all() for each in (x, w_up, w_down, bias, weights))
+    assert all(each.grad.isfinite().all() for each in (x, w_up, w_down, *biases, weights))
     with torch.no_grad():
         many = g8.moe(
-            x.repeat(500, 1), w_up, w_down, ids.repeat(500, 1), weights.repeat(500, 1), recipe=recipe, bias_up=bias
+            x.repeat(500, 1), w_up, w_down, ids.repeat(500, 1), weights.repeat(500, 1), recipe=recipe, **options
         )
-        moved = g8.moe(g8.quantize(x, recipe.name), w_up, w_down, ids, weights, recipe=recipe.name, bias_up=bias)
+        moved = g8.moe(g8.quantize(x, recipe.name), w_up, w_down, ids, weights, recipe=recipe.name, **options)
     assert relative_error(many[-9:], y.double()) < 0.1 and relative_error(moved, y.double()) < 0.1
 
 
@@ -68,6 +70,31 @@ def test_a_layer_that_gathers(name, config):
         steps = g8.moe(x, w_up, w_down, ids, weights, recipe=name)
         for tokens in (x.detach(), g8.quantize(x.detach(), name)):
             assert torch.equal(g8.moe(tokens, w_up, w_down, ids, weights, recipe=name), steps)
+        assert torch.equal(g8.moe(x, w_up.requires_grad_(), w_down, ids, weights, recipe=name), steps)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("config", g8.configs())
+@pytest.mark.parametrize("spread", [3, 20])
+def test_mxfp4(spread, config):
+    """The scales' rows start at every byte of a word, and the last ends inside one. The wider spread is not in e4m3."""
+    x, w = randn(380, 288).requires_grad_(), random_mxfp4((3, 135, 288), "cuda", spread)
+    for sm_limit in (None, 2):
+        with g8.override(config, sm_limit):
+            y = g8.grouped_linear(x, w, offsets(SIZES[1:], "cuda"))
+            (dx,) = torch.autograd.grad(y, x, y.detach())
+        assert relative_error(y, product(x, w, SIZES[1:])) < 0.05
+        assert relative_error(dx, product(y, values(w).mT, SIZES[1:])) < 0.05
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("tokens, config", [(2, None), (333, "sm90_64x64"), (333, "sm90_128x256")])
+def test_an_mxfp4_layer(tokens, config):
+    """A few tokens preload their weights, and many are gathered. Autograd's steps do neither."""
+    x, ids, weights = randn(tokens, 4128).requires_grad_(), torch.randint(-1, 5, (tokens, 8)).cuda(), randn(tokens, 8)
+    w_up, w_down = (g8.quantize_weight(w, "mxfp4") for w in (randn(5, 64, 4128) / 64, randn(5, 4128, 32)))
+    with g8.override(config):
+        assert torch.equal(*(g8.moe(each, w_up, w_down, ids, weights) for each in (x, x.detach())))
 
 
 @pytest.mark.sanitized
@@ -130,6 +157,7 @@ def test_layouts():
     assert relative_error(sums[2], x[3:304].double().T @ x[3:304, :16].double()) < 0.05
 
 
+@pytest.mark.hopper
 def test_these_launch_every_kernel():
     """Blackwell's are left to ctest's test_cutlass."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
@@ -137,6 +165,9 @@ def test_these_launch_every_kernel():
             test_expert_layer(recipe)
             test_quantizers(recipe.name, 70)
         test_training_step("mxfp8", g8.configs()[-1])
+        test_a_layer_that_gathers("rowwise", "sm90_64x64")
+        test_mxfp4(3, None)
+        test_an_mxfp4_layer(2, None)
         test_layouts()
         test_unaligned_wgrad_bf16()
     launched = {name for event in trace.events() for name in re.findall(r"g8::\w+::(\w+)[<(]", event.name)}

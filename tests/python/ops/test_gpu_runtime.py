@@ -136,9 +136,13 @@ def test_memory_beyond_the_output(recipe, rows):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     y = g8.grouped_linear(x, w, offs)
     extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
-    assert extra <= (2 * x.data.numel() if recipe == "mxfp8" else 0)
+    if g8.backend("cuda") == "triton":
+        assert extra <= rows + 16 * 4  # its table of tiles
+    else:
+        assert extra <= (2 * x.data.numel() if recipe == "mxfp8" else 0)
 
 
+@pytest.mark.hopper
 def test_plan_matches_the_named_gpu():
     if "H100 80GB HBM3" not in torch.cuda.get_device_name():
         pytest.skip("needs an SXM H100")

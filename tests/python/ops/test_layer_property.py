@@ -18,6 +18,7 @@ from draws import (
     draw_override,
     draw_recipe,
     draw_size,
+    fitted,
     product_and_bound,
     restrided,
     rounding_bound,
@@ -71,9 +72,11 @@ def draw_call(rng, most_tokens, most_features, budget):
     activation, quantized = draw_activation(rng), rng.choice(["", "w", "w", "x", "xw"])
     has -= {"pair"} if activation in UNGATED else set()
     has -= {"weight_input"} if "x" in quantized or layout != "moe" else set()
-    shape = (tokens, picks, groups, hidden, inner, rng.choice([0, 1, 4]))
+    recipe = draw_recipe(rng)
+    quantized += "w" * (recipe.name == "mxfp4")
+    shape = (tokens, picks, groups, fitted(hidden, recipe), fitted(inner, recipe), rng.choice([0, 1, 4]))
     mode, override = rng.choice(["forward", "out", "backward"]), draw_override(rng) if rng.random() < 0.3 else {}
-    return Call(layout, draw_recipe(rng), activation, *shape, rng.choice(FLOATS), quantized, has, mode, override)
+    return Call(layout, recipe, activation, *shape, rng.choice(FLOATS), quantized, has, mode, override)
 
 
 def draw_routing(rng, call, device):

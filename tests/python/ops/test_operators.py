@@ -34,9 +34,12 @@ def recorded_calls(device):
             for tokens in (x, g8.quantize(x, recipe)):
                 for up, out in ((w_up, None), (w_up, x + 0), (w_up.chunk(2, 1), x + 0)):
                     g8.moe(tokens, up, w_down, ids, weights, out=out, **options)
-            leaves = [each.detach().requires_grad_() for each in (x, w_up, weights, w_up[..., 0])]
-            frozen = g8.quantize_weight(w_down, recipe)
-            g8.moe(*leaves[:2], frozen, ids, leaves[2], bias_up=leaves[3], **options).sum().backward()
+            leaves = [each.detach().requires_grad_() for each in (x, w_up, weights, w_up[..., 0], w_down[..., 0])]
+            frozen, biases = g8.quantize_weight(w_down, recipe), {"bias_up": leaves[3], "bias_down": leaves[4]}
+            g8.moe(*leaves[:2], frozen, ids, leaves[2], **biases, **options).sum().backward()
+        g8.grouped_linear(x, w_up, offs, out=x.new_empty(9, 80))
+        packed = g8.quantize_weight(w_up[..., :64], "mxfp4")
+        g8.grouped_linear(x[:, :64].detach().requires_grad_(), packed, offs).sum().backward()
         g8.pad_groups(x, offs)
         g8.to_blocked(g8.quantize(x, "mxfp8").scale, offs)
         (a, a_scale), (b, b_scale) = ops.quantize(x, "mxfp8"), ops.quantize_weight(w_up, "mxfp8")
@@ -46,7 +49,7 @@ def recorded_calls(device):
         ops._copy_quantized(a, a_scale, "mxfp8", a.device)
         ops._route(ids, 3, expert_map)
         ops._pad_columns(x.T.to(torch.uint8), ops._group_extents(x, offs, None, 128), 128, 512)
-        ops._dgrad_weight(x, w_up, None, None, None, "rowwise", None, False)
+        ops._dgrad_weight(x, w_up, None, None, None, None, "rowwise", None, False)
     return recorder.calls
 
 
@@ -132,6 +135,7 @@ def test_a_recipes_options_reach_every_operator_that_takes_them():
         for is_training in (False, True):
             leaves = [each.detach().requires_grad_(is_training) for each in (x, w_up, w_down)]
             y = g8.moe(*leaves, ids, weights, recipe=recipe) + g8.experts(*leaves, [2, 2, 9], recipe=recipe)
+            y = y + g8.moe(*leaves, ids, weights, recipe=recipe, weight_input=True)
         y.sum().backward()
     for operator, args, _ in recorder.calls:
         for index, parameter in enumerate(operator._schema.arguments):

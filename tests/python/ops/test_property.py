@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import reference
 import torch
 from cases import dirty, offsets, varied
-from draws import FLOATS, UNTOUCHED, assert_product, draw_override, draw_recipe, draw_size, restrided, spread
-from reference import FP8, rounded, values
+from draws import FLOATS, UNTOUCHED, assert_product, draw_override, draw_recipe, draw_size, fitted, restrided, spread
+from reference import rounded, values, wrapped
 
 import grouped_fp8 as g8
 
@@ -39,16 +39,17 @@ def draw_call(rng, budget):
     limit = budget // max(n, k, 32) // groups + 1
     sizes = [draw_size(rng, limit) * (rng.random() < 0.8) for _ in range(groups)]
     is_full = layout in ("batched", "dense")
+    recipe = draw_recipe(rng)
     return Call(
-        recipe=draw_recipe(rng),
+        recipe=recipe,
         layout=layout,
         sizes=sizes[:1] * groups if is_full else sizes,
         spare_rows=0 if is_full else rng.choice([0, 0, 1, 37]),
         n=n,
-        k=k,
+        k=fitted(k, recipe),
         dtype=rng.choice(FLOATS),
         out_dtype=rng.choice(FLOATS),
-        quantized=rng.choice(["", "", "w", "x", "xw"]),
+        quantized=rng.choice(["", "", "w", "x", "xw"]) + "w" * (recipe.name == "mxfp4"),
         has_bias=rng.random() < 0.4,
         mode=rng.choice(["forward", "out", "backward"]),
         override=draw_override(rng),
@@ -74,7 +75,7 @@ def group_arguments(rng, call, device):
 def as_quantized(rng, plain, recipe, is_weight):
     data, scale = reference.quantized(plain, recipe.name, is_weight, recipe.rounding)
     data, scale = (restrided(rng, part.to(plain.device)) for part in (data, scale))
-    return g8.QuantizedTensor(data.view(FP8), scale, recipe.name)
+    return wrapped(data, scale, recipe.name, is_weight)
 
 
 def rounded_or_empty(tensor, recipe, is_weight=False):
@@ -125,7 +126,8 @@ def check_gradients(call, used, dy, x, w, bias):
 
     if isinstance(x, torch.Tensor):
         assert (x.grad[~used] == 0).all()
-        transposed = rounded(w_values.reshape(len(sizes), call.n, call.k).mT, recipe, True)
+        along_n = g8.Recipe("mxfp8", fold=True) if recipe.name == "mxfp4" else recipe
+        transposed = rounded(w_values.reshape(len(sizes), call.n, call.k).mT, along_n, True)
         assert_product(x.grad[used], rounded_or_empty(dy, recipe).split(sizes), transposed, no_bias, recipe.fast_accum)
     if isinstance(w, torch.Tensor):
         lefts, rights = ([along_tokens(part) for part in t.split(sizes)] for t in (dy, x_values[used]))

@@ -216,6 +216,7 @@ def test_the_command_explains_itself(tmp_path, no_gpu, message, words):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["stacked", "masked", "batched"])
+@pytest.mark.hopper
 def test_tuning_on_the_gpu(tmp_path, recipe, layout):
     path = tmp_path / "t.json"
     main(f"tune --m 600 --n 1000 --k 2056 --g 4 --recipe {recipe} --layout {layout} --training -o {path}".split())
@@ -226,6 +227,7 @@ def test_tuning_on_the_gpu(tmp_path, recipe, layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_wrong_candidate_stops_the_tuner(tmp_path, monkeypatch):
     def spoiled(*args, **kwargs):
         result = g8.grouped_linear(*args, **kwargs)
@@ -238,6 +240,7 @@ def test_a_wrong_candidate_stops_the_tuner(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_operators_obey_the_table(tmp_path):
     """Exact MXFP8 needs scratch memory on a wide tile only."""
     x, w = random_operands([500] * 8, "mxfp8", "cuda", 512, 768)

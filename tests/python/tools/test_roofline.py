@@ -1,14 +1,17 @@
 """The roofline command."""
 
 import csv
+import json
 import statistics
 
 import pytest
 import torch
 from bench.problems import HERE
 
+import grouped_fp8 as g8
 from grouped_fp8.__main__ import main
-from grouped_fp8._tools.shapes import PRESETS
+from grouped_fp8._tools.roofline_layer import layer_steps
+from grouped_fp8._tools.shapes import PRESETS, Experts
 
 
 def roofline(tmp_path, words):
@@ -66,10 +69,30 @@ def test_a_layer_is_the_sum_of_its_steps(tmp_path, recipe):
     layers, gemms = roofline(tmp_path, f"{words} --layer"), roofline(tmp_path, f"{words} --fuse swiglu")
     for layer, up, down in zip(layers, gemms[::2], gemms[1::2], strict=True):
         steps = [layer[f"{step}_us"] for step in ("dispatch", "up", "activation", "down", "combine")]
-        assert steps[1:4] == [up["fp8_gemm_us"], down["quantize_us"], down["fp8_gemm_us"]]
+        assert steps[2:4] == [down["quantize_us"], down["fp8_gemm_us"]]
+        assert round(steps[1] / up["fp8_gemm_us"], 2) in (1.0, 1.1)  # the second if it gathers
         assert layer["fp8_us"] == pytest.approx(sum(steps), abs=0.03)
     # Qwen3-30B's combine reads eight BF16 rows of 2048 for each token, and writes one.
     assert layers[1]["combine_us"] == pytest.approx(8192 * 9 * 2048 * 2 / 3e6, rel=0.05)
+
+
+def test_a_layer_that_gathers_makes_no_copies(tmp_path):
+    rowwise, exact_mx = (
+        roofline(tmp_path, f"--recipe {name} --shapes qwen3 --tokens 8192 --layer")[0] for name in ("rowwise", "mxfp8")
+    )
+    assert exact_mx["dispatch_us"] - rowwise["dispatch_us"] == pytest.approx(8192 * 7 * 2048 / 3e6, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp4"])
+def test_a_layers_estimate_is_near_the_recorded_race(name):
+    race = json.loads((HERE / "results" / "h100-serving.json").read_bytes())
+    sizes = ("name", "experts", "top_k", "hidden", "intermediate")
+    layers = {layer["name"]: Experts(*(layer[size] for size in sizes)) for layer in race["layers"]}
+    gaps = []
+    for row in (row for row in race["serving"] if row["routing"] == "uniform"):  # which the model assumes
+        steps, _ = layer_steps(layers[row["layer"]], row["tokens"], g8.Recipe(name), "H100")
+        gaps.append(abs(sum(steps.values()) / row["us"][f"ours_{name}"] - 1))
+    assert statistics.median(gaps) < 0.07 and max(gaps) < 0.25
 
 
 def test_names_are_kept_as_text(tmp_path, capsys):
@@ -106,6 +129,7 @@ def test_refusals(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_measuring(tmp_path):
     gpu = torch.cuda.get_device_name().split()[1]
     (row,) = roofline(tmp_path, f"--gpu {gpu} --m 64 --n 2048 --k 4096 --g 8 --fuse swiglu --measure")

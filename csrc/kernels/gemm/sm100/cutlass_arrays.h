@@ -23,12 +23,18 @@ struct CutlassArrays {
   // Where TMA cannot write the output itself, the GEMM writes this, and finish_staged() copies it over.
   OutputView staged;
   void* workspace;
-  int64_t workspace_bytes;
   int64_t total_bytes;
 };
 
+// One of CUTLASS's kernels.
+struct CutlassKernel {
+  int64_t (*workspace_bytes)(int entries, int sm_count);
+  void (*launch)(const CutlassArrays&, int sm_count, cudaStream_t);
+};
+
 // With a null `scratch`, only total_bytes means anything.
-CutlassArrays carve_cutlass_arrays(const GemmArgs& args, int sm_count, void* scratch);
+CutlassArrays carve_cutlass_arrays(const CutlassKernel& kernel, const GemmArgs& args, int sm_count,
+                                   void* scratch);
 
 // Fills in the arrays from the groups on the device, and fills the output rows that no group has.
 void set_up_cutlass_arrays(const GemmArgs& args, const CutlassArrays& arrays, int sm_count,
@@ -36,19 +42,17 @@ void set_up_cutlass_arrays(const GemmArgs& args, const CutlassArrays& arrays, in
 
 void finish_staged(const GemmArgs& args, const CutlassArrays& arrays, int sm_count, cudaStream_t stream);
 
-using CutlassLauncher = void (*)(const CutlassArrays&, int sm_count, cudaStream_t);
-
-// One GEMM through `launcher`. `scratch` has the total_bytes of carve_cutlass_arrays().
-inline void run_cutlass_gemm(CutlassLauncher launcher, const GemmArgs& args, int sm_count, void* scratch,
+// One GEMM through `kernel`. `scratch` has the total_bytes of carve_cutlass_arrays().
+inline void run_cutlass_gemm(const CutlassKernel& kernel, const GemmArgs& args, int sm_count, void* scratch,
                              cudaStream_t stream) {
-  const CutlassArrays arrays = carve_cutlass_arrays(args, sm_count, scratch);
+  const CutlassArrays arrays = carve_cutlass_arrays(kernel, args, sm_count, scratch);
   set_up_cutlass_arrays(args, arrays, sm_count, stream);
-  launcher(arrays, sm_count, stream);
+  kernel.launch(arrays, sm_count, stream);
   if (arrays.staged.data) finish_staged(args, arrays, sm_count, stream);
 }
 
 // Instantiated once for each G8_SM100_TILE in core/kernels.def.
 template <TileId kTile>
-void launch_sm100_gemm(const CutlassArrays& arrays, int sm_count, cudaStream_t stream);
+CutlassKernel sm100_kernel();
 
 }  // namespace g8

@@ -57,7 +57,6 @@ class CutlassGemm {
     typename Gemm::Arguments arguments{};
     arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
     arguments.problem_shape = {arrays.entries, static_cast<GroupShape*>(arrays.shapes), nullptr};
-    check_cuda(cudaGetDevice(&arguments.hw_info.device_id), "finding the current device");
     arguments.hw_info.sm_count = sm_count;
 
     auto& mainloop = arguments.mainloop;
@@ -88,18 +87,25 @@ class CutlassGemm {
                              cutlassGetStatusString(status));
   }
 
- public:
+  // Mostly TMA descriptors, whose number differs between kernels and between CUTLASS's releases.
+  static int64_t workspace_bytes(int entries, int sm_count) {
+    CutlassArrays arrays{};
+    arrays.entries = entries;
+    return Gemm::get_workspace_size(arguments_for(arrays, sm_count));
+  }
+
   // Not as a programmatic dependent: CUTLASS's kernels read the arrays before they wait.
   static void launch(const CutlassArrays& arrays, int sm_count, cudaStream_t stream) {
-    const typename Gemm::Arguments arguments = arguments_for(arrays, sm_count);
-    if (Gemm::get_workspace_size(arguments) > static_cast<size_t>(arrays.workspace_bytes)) {
-      throw std::logic_error("grouped_fp8: this CUTLASS needs a larger workspace than kWorkspaceBytesPerSm");
-    }
+    typename Gemm::Arguments arguments = arguments_for(arrays, sm_count);
+    check_cuda(cudaGetDevice(&arguments.hw_info.device_id), "finding the current device");
     Gemm gemm;
     check(Gemm::can_implement(arguments), "checking a grouped GEMM");
     check(gemm.initialize(arguments, arrays.workspace, stream), "preparing a grouped GEMM");
     check(gemm.run(stream), "launching a grouped GEMM");
   }
+
+ public:
+  static CutlassKernel kernel() { return {workspace_bytes, launch}; }
 };
 
 }  // namespace g8::sm100

@@ -22,11 +22,11 @@ struct Blackwell {
 }  // namespace sm100
 
 template <TileId kId>
-void launch_sm100_gemm(const CutlassArrays& arrays, int sm_count, cudaStream_t stream) {
+CutlassKernel sm100_kernel() {
   constexpr TileConfig kTile = kTiles[kId];
   using Target = sm100::Blackwell<kTile.features, kTile.tokens, kTile.tile_k, kTile.is_mx>;
   using Out = std::conditional_t<kTile.has_float_output, float, cutlass::bfloat16_t>;
-  sm100::CutlassGemm<Target, kTile.is_mx, Out>::launch(arrays, sm_count, stream);
+  return sm100::CutlassGemm<Target, kTile.is_mx, Out>::kernel();
 }
 
 }  // namespace g8

@@ -15,7 +15,6 @@ constexpr int kSetupThreads = 256;
 constexpr int kSetupBlocksPerSm = 2;
 constexpr int kPartsPerBlock = 4;  // of the groups' scales; more than one evens out skewed groups
 constexpr int kArrayAlignment = 256;
-constexpr int kWorkspaceBytesPerSm = 16 * 128;  // TMA descriptors
 constexpr int kTileK = kBlockedColumns * kMxBlock;
 
 G8_HOST_DEVICE int64_t blocked_bytes(int rows, int k) {
@@ -205,7 +204,8 @@ LaunchShape grid_for(const GemmArgs& args, int sm_count) {
 
 }  // namespace sm100
 
-CutlassArrays carve_cutlass_arrays(const GemmArgs& args, int sm_count, void* scratch) {
+CutlassArrays carve_cutlass_arrays(const CutlassKernel& kernel, const GemmArgs& args, int sm_count,
+                                   void* scratch) {
   using namespace sm100;
   const Problem& problem = args.problem;
   CutlassArrays arrays{};
@@ -215,7 +215,7 @@ CutlassArrays carve_cutlass_arrays(const GemmArgs& args, int sm_count, void* scr
                                                                 arrays.total_bytes);
     arrays.total_bytes += round_up(bytes, kArrayAlignment);
   };
-  take(arrays.workspace, arrays.workspace_bytes = int64_t{sm_count} * kWorkspaceBytesPerSm);
+  take(arrays.workspace, kernel.workspace_bytes(entries, sm_count));
   take(arrays.shapes, entries * sizeof(GroupShape));
   for (const void*** pointers : {&arrays.w, &arrays.x, &arrays.w_scale, &arrays.x_scale})
     take(*pointers, entries * sizeof(void*));

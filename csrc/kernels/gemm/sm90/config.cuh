@@ -38,16 +38,20 @@ struct Config {
   static constexpr bool kPreloads = kLoader == TokenLoader::kLateTma;
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
-  static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales rows
-  static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx;
-  static constexpr int kWeightScaleRows = kInfo.weight_scales == StageScales::kEachRow ? kTile.features : 1;
+  static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;
+  static constexpr int kWeightsPerByte = weights_per_byte(kInfo.scaling);
+  static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales weights
+  static constexpr bool kEpilogueScalesTokens = !kHasStageScales || kHasFp4Weights;
+  static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx || kHasFp4Weights;
+  static constexpr int kWeightScaleRows =
+      kInfo.weight_scales == StageScales::kEachRow || kHasFp4Weights ? kTile.features : 1;
 
   static constexpr int kFeatures = kTile.features;
   static constexpr int kTokens = kTile.tokens;
   static constexpr int kTokenStep = kKernel.token_step();
   static constexpr int kTokenBox = token_box(kTile);
   static constexpr int kCluster = kTile.cluster;
-  static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
+  static constexpr int kBlocksPerSm = kKernel.blocks_per_sm();
   static constexpr int kStagedTokens = kTile.staged_tokens;
   // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
   // that hold adjacent features, and registers that the blockwise weight gradient does not have.
@@ -58,6 +62,7 @@ struct Config {
   static constexpr int kStageK = kStage.k;
   static constexpr int kWeightSlices = kStage.weight_slices;
   static constexpr int kWeightSliceK = kStageK / kWeightSlices;
+  static constexpr int kWeightRowBytes = kWeightSliceK / kWeightsPerByte;  // in one slice
   static constexpr int kWeightSliceBytes = kStage.weight_slice_bytes;
   static constexpr int kWeightBytes = kStage.weight_bytes();
   static constexpr int kTokenSlices = kStage.token_slices;

@@ -30,9 +30,10 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   params.guessed_tiles = guesses ? ceil_div(plan.shared.stages, ceil_div(problem.k, C::kStageK)) : 0;
   if constexpr (C::kTokenLoader != TokenLoader::kGather) params.x_map = make_x_map<C>(args);
   params.w_map = make_tensor_map(args.w.data, 1,
-                                 {{args.stored_k(), 1, C::kWeightSliceK},
+                                 {{args.stored_k() / C::kWeightsPerByte, 1, C::kWeightRowBytes},
                                   {problem.n, args.w.row_stride, C::kFeatures},
-                                  {C::kWgrad ? 1 : problem.groups, args.w.group_stride, 1}});
+                                  {C::kWgrad ? 1 : problem.groups, args.w.group_stride, 1}},
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, C::kHasFp4Weights);
   const int64_t out_bytes = (args.out.row_stride | problem.n) * 2;
   params.stores_pairs = is_aligned(args.out.data, out_bytes, 4);
   params.staged =

@@ -53,11 +53,13 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
   });
   fill_unused_rows<C>(params.args, scheduler.table(), params.schedule.slab_rows);
 
-  const Fragment fragment = Fragment::of_this_thread();
+  Fragment fragment = Fragment::of_this_thread();
   const unsigned discarded = taken;
-  scheduler.consume([&] {
+  scheduler.consume([&]() __attribute__((always_inline)) {
     const TileInfo<C>& info = take_info();
     const int rows = uniform(info.tile.rows);
+    if constexpr (C::kHasFp4Weights)
+      fragment.scale_skew = Mxfp4Scales<C>::skew(params.args.w_scale, info.tile.group, fragment.row);
     float acc[C::kTokens / 2];
     multiply_tile(pipeline, fragment, acc, rows, k_of(info.tile));
     store_tile(params, Epilogue<C>(params, info, fragment, acc), pipeline, info.tile, rows,

@@ -23,13 +23,13 @@ class Scheduler {
 
   __device__ GroupTable table() const { return table_in(storage_, params_.args.groups.count); }
 
-  // Called by the whole block, which it syncs.
+  // Called by the whole block, which it syncs. The consumers scan while the producers set up.
   __device__ __forceinline__ void guess() const {
-    if (!guesses()) return __syncthreads();
     const ExpertIds& picks = params_.args.expert_ids;
-    const bool counts = C::kPreloads && picks.slots > 0;
+    const bool counts = C::kPreloads && guesses() && picks.slots > 0;
     if (counts) count_slots(picks, params_.args.groups.count, storage_);
-    scan(C::kThreads, counts);
+    if (guesses() && uniform(threadIdx.x < C::kConsumerThreads)) scan(counts);
+    __syncthreads();
   }
 
   // Called by the consumers. `discard_tile` must take a guessed tile out of the pipeline.
@@ -44,7 +44,7 @@ class Scheduler {
       for (int i = 0; i < guessed_tiles() && first() + i * stride() < end; ++i) discard_tile();
       control_.guess_taken.wait(0);
       sync_threads(C::kConsumerThreads);
-      scan(C::kConsumerThreads);
+      scan();
     }
     if (threadIdx.x == 0) control_.guess_was_right = is_right;
     control_.table_confirmed.arrive();
@@ -97,10 +97,10 @@ class Scheduler {
   __device__ bool guesses() const { return kCanGuess && params_.guessed_tiles > 0; }
   __device__ int guessed_tiles() const { return kGuessesOneTile ? 1 : params_.guessed_tiles; }
 
-  // Called by the block's first `threads` threads.
-  __device__ __forceinline__ void scan(int threads, bool is_counted = false) const {
+  // Called by the consumers.
+  __device__ __forceinline__ void scan(bool is_counted = false) const {
     scan_groups(
-        params_.args.groups, storage_, control_.scan_totals, threads,
+        params_.args.groups, storage_, control_.scan_totals, C::kConsumerThreads,
         [&](int rows) { return params_.schedule.token_tiles(rows); }, is_counted);
   }
 

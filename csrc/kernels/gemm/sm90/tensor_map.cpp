@@ -8,7 +8,8 @@
 namespace g8::sm90 {
 
 CUtensorMap make_tensor_map(const void* data, int element_bytes,
-                            std::initializer_list<MapDimension> dimensions, CUtensorMapL2promotion fetch) {
+                            std::initializer_list<MapDimension> dimensions, CUtensorMapL2promotion fetch,
+                            bool swizzles_halves) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t sizes[3], strides[3];
   cuuint32_t box[3], steps[3] = {1, 1, 1};
@@ -19,11 +20,13 @@ CUtensorMap make_tensor_map(const void* data, int element_bytes,
     strides[rank] = dimension.size > 1 ? dimension.stride * element_bytes : kVectorBytes;
     box[rank++] = dimension.box;
   }
+  const CUtensorMapSwizzle swizzle = box[0] * element_bytes == kSliceBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : swizzles_halves                     ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status =
       encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
-             const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box[0] * element_bytes == kSliceBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("grouped_fp8: the driver refused a TMA descriptor (CUresult " +

@@ -14,9 +14,11 @@ struct MapDimension {
   int box;
 };
 
-// Dimensions go innermost first. Boxes that are 128 bytes wide are swizzled.
+// Dimensions go innermost first. Boxes that are 128 bytes wide are swizzled, and so are those of 64
+// if `swizzles_halves`.
 CUtensorMap make_tensor_map(const void* data, int element_bytes,
                             std::initializer_list<MapDimension> dimensions,
-                            CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                            CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                            bool swizzles_halves = false);
 
 }  // namespace g8::sm90

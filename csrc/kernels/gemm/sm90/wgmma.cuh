@@ -24,6 +24,7 @@ struct Fragment {
   int warpgroup;
   int row;  // within the tile
   int column;
+  int scale_skew = 0;  // for MXFP4 weights: see Mxfp4Scales
 
   __device__ static Fragment of_this_thread() {
     const int warpgroup = uniform(threadIdx.x / kWarpgroup);
@@ -84,6 +85,16 @@ __device__ __forceinline__ void wgmma_e4m3(float* acc, uint64_t rows, uint64_t c
   using Atom =
       decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, detail::MmaShape<kColumns, 32>>());
   detail::issue<Atom>(std::make_index_sequence<kColumns / 2>{}, acc, accumulate, rows, columns);
+}
+
+template <int kColumns>
+__device__ __forceinline__ void wgmma_e4m3(float* acc, const uint32_t (&weights)[4], uint64_t tokens,
+                                           bool accumulate) {
+  using E4m3 = cutlass::float_e4m3_t;
+  using Atom =
+      decltype(cute::SM90::GMMA::rs_op_selector<E4m3, E4m3, float, detail::MmaShape<kColumns, 32>>());
+  detail::issue<Atom>(std::make_index_sequence<kColumns / 2>{}, acc, accumulate, weights[0], weights[1],
+                      weights[2], weights[3], tokens);
 }
 
 template <int kColumns>

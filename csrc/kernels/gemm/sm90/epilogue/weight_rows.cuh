@@ -4,6 +4,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "kernels/common/e2m1.cuh"
 #include "kernels/common/numeric.cuh"
 #include "kernels/gemm/sm90/epilogue/staging.cuh"
 
@@ -19,6 +20,7 @@ class WeightRowsEpilogue {
     for (int half = 0; half < 2; ++half) {
       const int row = fragment.row % C::kFeatures + 8 * half;
       if constexpr (!C::kHasStageScales) weight_scales_[half] = info.weight_scales[row];
+      if constexpr (C::kHasFp4Weights) weight_scales_[half] = 1 / kExpandedE2m1Factor;
       bias_[half] = info.bias[row];
     }
   }
@@ -68,14 +70,14 @@ class WeightRowsEpilogue {
  private:
   // Of the thread's four tokens among the 16 that `token` is in.
   __device__ __forceinline__ float4 token_scales(int token) const {
-    if constexpr (C::kHasStageScales) return {};
+    if constexpr (!C::kEpilogueScalesTokens) return {};
     return *reinterpret_cast<const float4*>(info_.token_scales + token / 16 * 16 + fragment_.column * 2);
   }
 
   // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
   __device__ __forceinline__ float2 finish(int token, int half, float4 scales) const {
     const float* pair = acc_ + token / 2 + 2 * half;
-    if constexpr (!C::kHasStageScales) {
+    if constexpr (C::kEpilogueScalesTokens) {
       return {fmaf(pair[0] * weight_scales_[half], token % 16 ? scales.z : scales.x, bias_[half]),
               fmaf(pair[1] * weight_scales_[half], token % 16 ? scales.w : scales.y, bias_[half])};
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/numeric.cuh"
+#include "kernels/gemm/sm90/load/mxfp4_scales.cuh"
 #include "kernels/gemm/sm90/load/tokens.cuh"
 
 namespace g8::sm90 {
@@ -14,7 +15,7 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
   const auto index = [&](const InputFactors& factors, int row) {
     return tile.group * factors.group_stride + row * factors.row_stride;
   };
-  if constexpr (!C::kHasStageScales) {
+  if constexpr (C::kEpilogueScalesTokens) {
     const auto copy = [&](auto target, const InputFactors& scales, int first, int count) {
       const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
 #pragma unroll 1
@@ -28,7 +29,8 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
     };
     copy([&](int i) { return info.token_scales + token_scale_position<C>(i); }, args.x_scale, tile.row,
          tile.rows);
-    copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
+    if constexpr (!C::kHasStageScales)
+      copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
   }
 #pragma unroll 1
   for (int i = lane; i < C::kFeatures; i += kWarp) {
@@ -139,7 +141,7 @@ class ScaleWords {
 };
 
 // The scales that go into each of a tile's stages, if any do.
-template <class C>
+template <class C, bool = C::kHasFp4Weights>
 class BlockScales {
  public:
   __device__ __forceinline__ BlockScales(const Params& params, const Tile& tile)
@@ -170,6 +172,12 @@ class BlockScales {
  private:
   const ScaleWords<C> tokens_, weights_;
   int token_rows_, weight_rows_;
+};
+
+template <class C>
+class BlockScales<C, true> : public Mxfp4Scales<C> {
+ public:
+  using Mxfp4Scales<C>::Mxfp4Scales;
 };
 
 }  // namespace g8::sm90

@@ -24,7 +24,7 @@ class Weights {
 #pragma unroll
     for (int slice = 0; slice < C::kWeightSlices; ++slice) {
       cute::SM90_TMA_LOAD_3D::copy(&map_, address_of(pipeline.full()), hint_, pipeline.weights(slice),
-                                   k + slice * C::kWeightSliceK, feature_, group_);
+                                   k / C::kWeightsPerByte + slice * C::kWeightRowBytes, feature_, group_);
     }
   }
 

@@ -4,6 +4,7 @@
 #include "kernels/gemm/sm90/mainloop/block_scaled.cuh"
 #include "kernels/gemm/sm90/mainloop/block_token_rows.cuh"
 #include "kernels/gemm/sm90/mainloop/mx.cuh"
+#include "kernels/gemm/sm90/mainloop/mxfp4.cuh"
 #include "kernels/gemm/sm90/mainloop/row_scaled.cuh"
 
 namespace g8::sm90 {

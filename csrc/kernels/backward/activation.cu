@@ -1,0 +1,215 @@
+// The gradient of an expert layer's activation, its routing weights' gradient, and the activation once more
+// for the down projection's wgrad. A row waits in registers between finding its maxima and scaling it.
+#include "kernels/backward/backward.h"
+#include "kernels/backward/derivatives.cuh"
+#include "kernels/common/used_rows.cuh"
+#include "kernels/quantize/scales.cuh"
+
+namespace g8 {
+namespace backward {
+
+constexpr int kMinRowThreads = 128;
+constexpr int kMaxRowThreads = 256;
+
+struct RowTotals {
+  uint32_t grad_amax = 0;
+  uint32_t activated_amax = 0;
+  float dot = 0.0f;
+
+  __device__ __forceinline__ void add(const RowTotals& other) {
+    grad_amax = max(grad_amax, other.grad_amax);
+    activated_amax = max(activated_amax, other.activated_amax);
+    dot += other.dot;
+  }
+
+  // Over the blockDim.x threads of a row.
+  __device__ __forceinline__ void reduce() {
+    __shared__ uint4 of_warps[kMaxRowThreads / kWarp];
+    grad_amax = max_over_lanes(grad_amax, blockDim.x);
+    activated_amax = max_over_lanes(activated_amax, blockDim.x);
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance < blockDim.x) dot += __shfl_xor_sync(kAllLanes, dot, distance);
+    }
+    if (blockDim.x <= kWarp) return;
+    if (threadIdx.x % kWarp == 0)
+      of_warps[threadIdx.x / kWarp] = {grad_amax, activated_amax, __float_as_uint(dot), 0};
+    __syncthreads();
+    *this = {};
+#pragma unroll 1
+    for (int warp = 0; warp < blockDim.x / kWarp; ++warp)
+      add({of_warps[warp].x, of_warps[warp].y, __uint_as_float(of_warps[warp].z)});
+  }
+};
+
+// Only the mantissa of the carried scale goes into the data, so that a tiny scale cannot make it underflow.
+struct CarriedScale {
+  float factor;
+  int exponent;
+
+  __device__ __forceinline__ CarriedScale(uint32_t amax, float other_scale) {
+    const float mantissa = 2 * frexpf(other_scale, &exponent);
+    const int byte = mx_scale_byte(__float_as_uint(fabsf(__uint_as_float(amax) * mantissa)), false);
+    factor = mantissa * mx_reciprocal(byte);
+    exponent = byte == kE8m0Nan ? kNanExponent : exponent - 1 + byte - 127;
+  }
+};
+
+// Stores the first `count` of 16 elements, each of which is a Bits.
+template <class Bits>
+__device__ __forceinline__ void store_run(Bits* target, int count, const uint4 (&data)[sizeof(Bits)]) {
+  if (count >= kVector && is_aligned(target, 0)) {
+#pragma unroll
+    for (int i = 0; i < sizeof(Bits); ++i) reinterpret_cast<uint4*>(target)[i] = data[i];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    const uint4& vector = data[i * sizeof(Bits) / kVectorBytes];
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    if (i < count) target[i] = words[i * sizeof(Bits) / 4 % 4] >> i * sizeof(Bits) % 4 * 8;
+  }
+}
+
+// In e4m3 and times `factor` if Bits is a byte, and otherwise in bfloat16.
+template <class Bits>
+__device__ __forceinline__ void store_vector(const OutputView& out, int row, int column, int count,
+                                             const Vector& vector, float factor) {
+  Bits* target = static_cast<Bits*>(out.data) + row * out.row_stride + column;
+  if constexpr (sizeof(Bits) == 1) {
+    store_run(target, count, {vector.to_e4m3(factor)});
+  } else {
+    const auto word = [&](int i) {
+      return pack<__nv_bfloat16>({vector.values[2 * i], vector.values[2 * i + 1]});
+    };
+    store_run(target, count, {{word(0), word(1), word(2), word(3)}, {word(4), word(5), word(6), word(7)}});
+  }
+}
+
+template <class Bits, bool kGated>
+__device__ __forceinline__ void store_grads(const QuantizeArgs& hidden, const OutputView& out, int row,
+                                            int column, const Derivatives<kGated>& own, float factor) {
+  const int count = hidden.columns - column;
+#pragma unroll
+  for (int half = 0; half < (kGated ? 2 : 1); ++half) {
+    if (kGated && hidden.activation.gate == GateLayout::kInterleaved) {
+      store_vector<Bits>(out, row, 2 * column + half * kVector, 2 * count - half * kVector,
+                         own.interleaved(half), factor);
+    } else {
+      store_vector<Bits>(out, row, column + half * hidden.columns, count, own.grads[half], factor);
+    }
+  }
+}
+
+// The registers hold too few loads to keep memory busy, so a thread asks L2 for those of its next step.
+template <class Element, bool kGated>
+__device__ __forceinline__ void prefetch(const ActivationGradArgs& args, int row, int column) {
+  const auto touch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
+  const QuantizeArgs& hidden = args.hidden;
+  if (row < 0 || column >= hidden.columns) return;
+  const Element* source = static_cast<const Element*>(hidden.x.data) + row * hidden.x.row_stride + column;
+  touch(source);
+  if (kGated) touch(source + hidden.columns);
+  touch(static_cast<const __nv_bfloat16*>(args.grad.data) + row * args.grad.row_stride + column);
+}
+
+// A row too long for the registers takes several passes, forward to find its maxima and back to write it.
+template <class Element, bool kGated, bool kIsCommon>
+__device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args, int passes, int row,
+                                                  bool exists) {
+  const QuantizeArgs& hidden = args.hidden;
+  const int slot = exists && args.slot_of_row ? args.slot_of_row[row] : row;
+  const int token = exists && args.token_of_row ? args.token_of_row[row] : row;
+  const bool quantizes = args.hidden_grad.data.data || args.activated.data.data;
+  RowTotals totals;
+  float grad_factor, activated_factor;
+#pragma unroll 1
+  for (int step = 1 - passes; step < (quantizes ? passes : 1); ++step) {
+    const int column = (abs(step) * blockDim.x + threadIdx.x) * kVector;
+    const int count = exists ? hidden.columns - column : 0;
+    Input<Element, kGated> input;
+    input.load(hidden, row, column, exists);
+    Elements<__nv_bfloat16, kVector> grad;
+    grad.load(static_cast<const __nv_bfloat16*>(args.grad.data) + row * args.grad.row_stride + column, count);
+    if (exists && step <= 0) {
+      const int next = ((step < 0 ? -step - 1 : passes - 1) * blockDim.x + threadIdx.x) * kVector;
+      prefetch<Element, kGated>(args, step < 0 ? row : row - static_cast<int>(blockDim.y), next);
+    }
+    const float weight = exists && args.weights ? load_float(args.weights, args.weight_dtype, slot) : 1.0f;
+    const auto carried = [&](const CarryingRows& rows) {
+      return exists && rows.other_scale ? rows.other_scale[token] : 1.0f;
+    };
+    const float x_scale = carried(args.hidden_grad), dy_scale = carried(args.activated);
+    const Derivatives<kGated> own(input, grad, weight, hidden.activation,
+                                  kGated && !kIsCommon && clamps(hidden.activation));
+
+    if (step <= 0) {
+      const uint32_t grad_amax = max(own.grads[0].amax_bits(), own.grads[kGated].amax_bits());
+      totals.add({grad_amax, own.activated.amax_bits(), own.dot});
+      if (!kIsCommon && count > 0 && args.plain_hidden_grad.data)
+        store_grads<uint16_t>(hidden, args.plain_hidden_grad, row, column, own, 1.0f);
+      if (!kIsCommon && count > 0 && args.plain_activated.data)
+        store_vector<uint16_t>(args.plain_activated, row, column, count, own.activated, 1.0f);
+    }
+    if (step == 0) {
+      totals.reduce();
+      const CarriedScale of_grad(totals.grad_amax, x_scale), of_activated(totals.activated_amax, dy_scale);
+      const bool carries = args.hidden_grad.other_scale;
+      const float own_scale = carries ? 0.0f : float_scale(totals.grad_amax);
+      grad_factor = carries ? of_grad.factor : __frcp_rn(own_scale);
+      activated_factor = of_activated.factor;
+      if (threadIdx.x == 0 && exists) {
+        if (args.weights) args.weight_grads[slot] = totals.dot;
+        if (args.hidden_grad.data.data)
+          args.hidden_grad_scale[row] = carries ? __frcp_rn(grad_factor) : own_scale;
+        if (carries) args.hidden_grad.exponents[row] = of_grad.exponent;
+        if (args.activated.other_scale) args.activated.exponents[row] = of_activated.exponent;
+      }
+    }
+    if (step < 0 || count <= 0) continue;
+    if (args.hidden_grad.data.data)
+      store_grads<uint8_t>(hidden, args.hidden_grad.data, row, column, own, grad_factor);
+    if (args.activated.data.data)
+      store_vector<uint8_t>(args.activated.data, row, column, count, own.activated, activated_factor);
+  }
+}
+
+// The common case has one pass, no clamps and no plain results, which frees registers for half as many
+// threads again.
+template <class Element, bool kGated, bool kIsCommon>
+__global__ void __launch_bounds__(kMaxRowThreads, kIsCommon ? 3 : 2)
+    activation_kernel(const __grid_constant__ ActivationGradArgs args, const __grid_constant__ UsedRows rows,
+                      int passes) {
+  const RowRange used = rows.wait();
+  rows.for_each_unit<true>([&] { return ceil_div(static_cast<unsigned>(used.count), blockDim.y); },
+                           [&](int unit) {
+                             const int row = unit * blockDim.y + threadIdx.y;
+                             differentiate_row<Element, kGated, kIsCommon>(
+                                 args, kIsCommon ? 1 : passes, used.first + row, row < used.count);
+                           });
+}
+
+}  // namespace backward
+
+void activation_backward(const ActivationGradArgs& args, cudaStream_t stream) {
+  using namespace backward;
+  const int passes = ceil_div(args.hidden.columns, kMaxRowThreads * kVector);
+  const int lanes = row_lanes(ceil_div(args.hidden.columns, passes), 1);
+  const int rows_per_block = lanes > kWarp ? 1 : kMinRowThreads / lanes;
+  const UsedRows rows(args.hidden.groups);
+  const LaunchShape shape =
+      rows.launch_shape(ceil_div(rows.slab_rows(), rows_per_block), dim3(lanes, rows_per_block),
+                        kGridOfManyWaves / (lanes * rows_per_block));
+  const bool has_plain = args.plain_hidden_grad.data || args.plain_activated.data;
+  if (passes == 1 && !has_plain && !clamps(args.hidden.activation) && args.hidden.dtype == Dtype::kBfloat16 &&
+      args.hidden.activation.is_gated())
+    return launch(activation_kernel<__nv_bfloat16, true, true>, shape, stream, args, rows, passes);
+  dispatch_element(args.hidden.dtype, [&](auto element) {
+    using Element = decltype(element);
+    launch(args.hidden.activation.is_gated() ? activation_kernel<Element, true, false>
+                                             : activation_kernel<Element, false, false>,
+           shape, stream, args, rows, passes);
+  });
+}
+
+}  // namespace g8
