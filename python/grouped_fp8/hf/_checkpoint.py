@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -24,26 +25,39 @@ from ._formats import unreadable
 
 _PLAIN = ("BF16", "F16", "F32", "F64", "torch.bfloat16", "torch.float16", "torch.float32", "torch.float64")
 _FP8 = ("F8_E4M3", "torch.float8_e4m3fn")
+_BYTES = ("U8", "I8", "torch.uint8", "torch.int8")
+_PACKED_SUFFIX = re.compile(r"_(packed|blocks)$")  # compressed-tensors', and gpt-oss's
 # Activations are scaled from their own values, and the key-value cache stays unquantized.
-_UNUSED = re.compile(r"[._](input_scale|input_scale_ub|activation_scale|[kvq]_scale|kv_scale|prob_output_scale)$")
-_FOREIGN = re.compile(r"[._](pre_quant_scale|weight_scale_2|weight_packed|weight_g_idx|qweight|proj_blocks)$")
+_UNUSED = re.compile(
+    r"[._](input_(global_)?scale|input_scale_ub|activation_scale|[kvq]_scale|kv_scale|prob_output_scale)$"
+)
+_FOREIGN = re.compile(r"[._](pre_quant_scale|weight_(scale_2|global_scale|packed|g_idx)|qweight|proj_blocks)$")
 # Exporters write one matrix for each expert even in families, such as Llama4, whose own checkpoints do not.
 _PER_EXPERT = re.compile(r"(.*)\.\d+\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
 
 
 class Files:
-    """Reads tensors by name, mapped from their files and in the dtypes that they were saved in."""
+    """Reads tensors by name, mapped from their files and in the dtypes that they were saved in.
 
-    def __init__(self, paths: list[str]) -> None:
+    If it `has_mxfp4`, each packed weight goes by its plain weight's name, as `[..., N, K / 2]`.
+    """
+
+    def __init__(self, paths: list[str], has_mxfp4: bool) -> None:
         self._open: dict[str, Any] = {}
+        self._has_mxfp4 = has_mxfp4
+        self.saved_names: dict[str, str] = {}
         self.paths: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for path in paths:
             file = self._file(path)
-            for key in file.keys():  # noqa: SIM118
-                entry = file[key] if isinstance(file, dict) else file.get_slice(key)
+            for saved in file.keys():  # noqa: SIM118
+                entry = file[saved] if isinstance(file, dict) else file.get_slice(saved)
                 shape, dtype = (entry.shape, entry.dtype) if isinstance(file, dict) else _header(entry)
+                key = _PACKED_SUFFIX.sub("", saved) if has_mxfp4 and str(dtype) in _BYTES else saved
+                if key != saved and saved.endswith("_blocks"):
+                    shape = (*shape[:-2], prod(shape[-2:]))
+                self.saved_names[key] = saved
                 self.paths[key], self.shapes[key], self.dtypes[key] = path, tuple(shape), str(dtype)
             self.close()
 
@@ -54,21 +68,25 @@ class Files:
         return self._open[path]
 
     def read(self, key: str) -> Tensor:
-        file = self._file(self.paths[key])
-        return file[key] if isinstance(file, dict) else file.get_tensor(key)
+        file, saved = self._file(self.paths[key]), self.saved_names[key]
+        return (file[saved] if isinstance(file, dict) else file.get_tensor(saved)).reshape(self.shapes[key])
 
     def close(self) -> None:
         """Unmaps the files, so that pages which have been read leave the process."""
         self._open.clear()
 
-    def is_fp8(self, key: str) -> bool:
-        return self.dtypes[key] in _FP8
+    def is_packed(self, key: str) -> bool:
+        is_weight = self.saved_names[key] != key or self.scale_key(key) is not None
+        return self._has_mxfp4 and self.dtypes[key] in _BYTES and is_weight
+
+    def is_quantized(self, key: str) -> bool:
+        return self.dtypes[key] in _FP8 or self.is_packed(key)
 
     def is_plain(self, key: str) -> bool:
         return self.dtypes[key] in _PLAIN
 
     def scale_key(self, key: str) -> str | None:
-        names = key + "_scale_inv", key + "_scale", re.sub(r"weight$", "scale", key)
+        names = key + "_scale_inv", key + "_scale", key + "_scales", re.sub(r"weight$", "scale", key)
         return next((name for name in names if name != key and name in self.paths), None)
 
 
@@ -130,7 +148,7 @@ def find_sources(files: Files, model: Any, conversions: list[Any]) -> tuple[list
     converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
-    scales = {files.scale_key(key) for key in files.paths if files.is_fp8(key)}
+    scales = {files.scale_key(key) for key in files.paths if files.is_quantized(key)}
     sources: dict[str, Source] = {}
     unused = []
     for key in sorted(files.paths.keys() - scales, key=dot_natural_key):

@@ -21,7 +21,7 @@ from ._frozen import Frozen
 from ._layers import Activation, Enabled, Storage, projections, recipe_of, storage_of, unwrapped_name
 from ._probe import own_gate, probe
 from ._quantizer import attach, detach
-from ._scales import FP8, recipe_for
+from ._scales import FP8, Grid, recipe_for, stored_block
 from ._shards import is_sharded, local, shard_scale, whole
 
 BACKEND = "grouped_fp8"
@@ -66,7 +66,7 @@ def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool) ->
                 f"hf.enable: {type(experts).__name__} has no {projection} tensor, so its format is not supported"
             )
     storage = storage_of(experts)
-    if storage is not None and experts.down_proj.dtype != FP8:
+    if storage is not None and experts.down_proj.dtype != storage.grid("down_proj").data_dtype:
         raise ValueError(
             f"hf.enable: {name or 'this layer'} was cast from FP8 to {experts.down_proj.dtype}, which rounded its "
             "scales; load it with dtype=, or cast it after hf.enable"
@@ -76,6 +76,8 @@ def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool) ->
             raise ValueError(f"hf.enable: these experts are frozen as {recipe_of(experts)}, got {recipe}")
         return
     _check_scales_were_loaded(name, experts)
+    for weight in (getattr(experts, projection) for projection in projections(experts)):
+        Grid(stored_block(recipe)).data_shape(weight.mT.shape if _layers.is_transposed(experts) else weight.shape)
     for projection in projections(experts) if freeze else ():
         if projection not in experts._parameters:
             raise ValueError(f"hf.enable: freeze=True needs {projection} to be a parameter; merge any adapter first")
@@ -109,6 +111,7 @@ def find_activation(function: str, experts: Any, family: Any = None) -> Activati
     down = experts.down_proj.weight if isinstance(experts.down_proj, GroupedLinear) else experts.down_proj
     is_flipped = storage.holds_transposed if storage else _layers.is_transposed(experts) and down is experts.down_proj
     shape = down.mT.shape if is_flipped else down.shape
+    shape = storage.grid("down_proj").value_shape(shape) if storage else shape
     if not isinstance(experts, FP8Experts | FbgemmFp8Llama4TextExperts):
         return probe(function, experts, shape, check_forward=True)
 

@@ -11,7 +11,7 @@ from .. import GroupedLinear, QuantizedTensor, grouped_linear, moe
 from ._layers import Activation, Storage, as_stored, is_transposed, projections, recipe_of, storage_of
 from ._low_rank import adapted_picks
 from ._probe import as_function, own_gate, probe
-from ._scales import FP8, recipe_for, wrap
+from ._scales import recipe_for, wrap
 from ._shards import enter_partial_sum, is_sharded, local_parameters, resident, sum_over_ranks
 
 Operands = Sequence[Tensor | QuantizedTensor]
@@ -25,9 +25,10 @@ def fp8_parts(module: Any, name: str, storage: Storage) -> tuple[Tensor, Tensor]
             "use LoRA from peft 0.22 or later, or call hf.disable first"
         )
     data, scale = resident(module._parameters[name]), resident(getattr(module, name + storage.suffix))
-    if data.dtype != FP8:
+    grid = storage.grid(name)
+    if data.dtype != grid.data_dtype:
         # A cast keeps the data's values and e8m0 bytes, but rounds float scales.
-        if storage.is_ours and storage.grid(name).name == "mxfp8":
+        if storage.is_ours and grid.is_mx:
             scale = scale.to(torch.uint8)
         elif scale.dtype != torch.float32:
             raise RuntimeError(
@@ -35,7 +36,7 @@ def fp8_parts(module: Any, name: str, storage: Storage) -> tuple[Tensor, Tensor]
                 "mixed precision, pass the parameters whose names hold '_scale' as ignored_params, or set no "
                 "param_dtype"
             )
-        data = data.to(FP8)
+        data = data.to(grid.data_dtype)
     return as_stored(data, scale, name, storage)
 
 

@@ -12,7 +12,7 @@ from transformers.integrations.fbgemm_fp8 import FbgemmFp8Llama4TextExperts
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from .. import Gate, Recipe, RecipeName
-from ._scales import BLOCKS, FP8, RECIPE_NAMES, Block, Grid
+from ._scales import BLOCKS, FP8, FP8_BLOCKS, Block, Grid
 
 Activation = Gate | str | Callable[[Tensor], Tensor]
 DEFAULT_RECIPE = Recipe("rowwise")
@@ -86,10 +86,10 @@ def storage_of(module: Any) -> Storage | None:
         raise ValueError(f"grouped_fp8.hf: {kind}.{names[0]} is {weight.dtype}, but has no scale")
     size = getattr(module, "block_size", None)
     block = BLOCKS["rowwise"] if suffix == "_scale" else BLOCKS["tensorwise"] if size is None else tuple(size)
-    if (weight.element_size() == 1 and weight.dtype != FP8) or block not in RECIPE_NAMES:
+    if (weight.element_size() == 1 and weight.dtype != FP8) or block not in FP8_BLOCKS:
         raise ValueError(
             f"grouped_fp8.hf: a quantized checkpoint must be {FP8} in blocks of 128x128, 32x32 or 1x32, or with one "
-            f"scale a row or a matrix; {kind} has {weight.dtype} in blocks of {block}"
+            f"scale a row or a matrix; {kind} has {weight.dtype} in blocks of {block}. Try hf.from_pretrained"
         )
     apart, transposed = False, False
     if names[0] == "gate_up_proj":
@@ -106,7 +106,7 @@ def storage_of(module: Any) -> Storage | None:
 
 def plain_shape(module: Any, name: str, storage: Storage) -> torch.Size:
     """The shape of the weight in the unquantized model."""
-    *groups, rows, columns = shape = getattr(module, name).shape
+    *groups, rows, columns = shape = storage.grid(name).value_shape(getattr(module, name).shape)
     return torch.Size((*groups, columns, rows)) if storage.transposed and storage.is_ours else shape
 
 

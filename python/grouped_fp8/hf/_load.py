@@ -20,7 +20,19 @@ from ._enable import find_activation, switch_on, switch_on_llama4
 from ._frozen import Frozen, adopt, set_frozen
 from ._layers import Storage, is_transposed, projections
 from ._quantizer import Config, Reader
-from ._scales import BLOCKS, FP8, RECIPE_NAMES, Block, Grid, dequantize, in_dtype, quantize, recipe_for, stored_block
+from ._scales import (
+    BLOCKS,
+    FP8_BLOCKS,
+    MXFP4,
+    RECIPE_NAMES,
+    Block,
+    Grid,
+    dequantize,
+    in_dtype,
+    quantize,
+    recipe_for,
+    stored_block,
+)
 from ._shards import local, shard_like, shard_scale
 
 _NAME = "hf.from_pretrained"
@@ -42,7 +54,7 @@ class Loader:
         return self  # transformers copies its configs and converters freely
 
     def start(self, model: Any, paths: list[str], device_map: Any) -> None:
-        self.model, self.files = model, Files([os.fspath(path) for path in paths])
+        self.model, self.files = model, Files([os.fspath(path) for path in paths], MXFP4 in self.blocks)
         places = device_map.values() if isinstance(device_map, dict) else ["cuda"] * bool(device_map)
         devices = [torch.device(place) for place in places if place != "disk"]
         is_gpu = [device.type == "cuda" and torch.cuda.is_available() for device in devices]
@@ -54,12 +66,12 @@ class Loader:
         layers, skipped = _layers.find_experts(_NAME, model), _layers.skipped_names(_NAME, model, self.skip)
         sources, unused = find_sources(files, model, conversions)
         by_target = {target: source for source in sources for target in source.targets}
-        quantized = {target for target, source in by_target.items() if any(map(files.is_fp8, source.keys))}
-        has_fp8_experts = any(f"{name}.down_proj" in quantized for name in layers)
+        quantized = {target for target, source in by_target.items() if any(map(files.is_quantized, source.keys))}
+        has_quantized_experts = any(f"{name}.down_proj" in quantized for name in layers)
         mine = set(quantized)
         for name, experts in layers.items():
             targets = [f"{name}.{projection}" for projection in projections(experts)]
-            if quantized.intersection(targets) or not (has_fp8_experts or name in skipped):
+            if quantized.intersection(targets) or not (has_quantized_experts or name in skipped):
                 if missing := [target for target in targets if target not in by_target]:
                     raise ValueError(f"{_NAME}: the checkpoint has no tensor for {missing[0]}")
                 self._plan_experts(name, experts, [by_target[target] for target in targets])
@@ -78,24 +90,33 @@ class Loader:
 
         self.sources = {by_target[target].targets[0]: by_target[target] for target in sorted(mine)}
         owners = {key: target for target, source in self.sources.items() for key in source.keys}
-        owners |= {scale: owners[key] for key in owners if files.is_fp8(key) and (scale := files.scale_key(key))}
+        owners |= {scale: owners[key] for key in owners if files.is_quantized(key) and (scale := files.scale_key(key))}
         owners |= dict.fromkeys(unused if owners else (), next(iter(self.sources), ""))
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         keys = sorted(owners, key=dot_natural_key)
-        return Reader({rename_source_key(key, renamings, [])[0]: owners[key] for key in keys}, self)
+        return Reader({rename_source_key(files.saved_names[key], renamings, [])[0]: owners[key] for key in keys}, self)
 
     def _plan_experts(self, name: str, experts: Any, sources: list[Source]) -> None:
         files, keys = self.files, [key for source in sources for key in source.keys]
-        is_fp8 = files.is_fp8(keys[0])
+        is_quantized = files.is_quantized(keys[0])
         for key in keys:
-            if not (files.is_fp8(key) if is_fp8 else files.is_plain(key) and not files.scale_key(key)):
-                beside = "among FP8 weights" if is_fp8 else "with a scale" if files.scale_key(key) else "as a weight"
+            if not (files.is_quantized(key) if is_quantized else files.is_plain(key) and not files.scale_key(key)):
+                beside = (
+                    "among quantized weights"
+                    if is_quantized
+                    else "with a scale"
+                    if files.scale_key(key)
+                    else "as a weight"
+                )
                 raise _formats.unreadable(f"{files.dtypes[key]} {beside} ({key})")
 
         # Checkpoints of one family differ in order. Any matrix that is not square shows which this one has.
         transposed = flipped = is_transposed(experts)
         widths = [getattr(experts, projection).shape[1 if transposed else 2] for projection in projections(experts)]
         stacked = [(key, k) for each, k in zip(sources, widths, strict=True) for key in each.keys if each.is_stacked]
+        stacked = [
+            (key, k) for key, k in stacked if not files.is_packed(key)
+        ]  # those are packed along K, so [N, K / 2]
         for key, k in stacked:
             rows, columns = files.shapes[key][-2:]
             flipped = rows == k if rows != columns else flipped
@@ -107,7 +128,7 @@ class Loader:
         activation = find_activation(_NAME, experts)
         block = stored_block(self.recipe or _layers.DEFAULT_RECIPE)
         storage = Storage(block, experts.down_proj.dtype, transposed=transposed)
-        if is_fp8:
+        if is_quantized:
             names = sorted({self._grid(source.keys[0]).name for source in sources})
             if len(names) > 1:
                 raise _formats.unreadable(f"a layer with both {' and '.join(names)} scales ({name})")
@@ -135,7 +156,8 @@ class Loader:
         for name in projections(module):
             shape = getattr(module, name).mT.shape if storage.transposed else getattr(module, name).shape
             grid = storage.grid(name)
-            set_frozen(module, name, torch.empty(shape, dtype=FP8, device="meta"))
+            shape = grid.data_shape(shape)
+            set_frozen(module, name, torch.empty(shape, dtype=grid.data_dtype, device="meta"))
             # transformers would shard a scale as if it had its weight's shape, so then it comes later.
             if getattr(self.model.config, "distributed_config", None) is None:
                 scale = torch.empty(grid.shape(shape), dtype=grid.dtype, device="meta")
@@ -147,14 +169,16 @@ class Loader:
         return (*groups, columns, rows) if key in self.flipped else shape
 
     def _grid(self, key: str) -> Grid:
-        """The blocks of an FP8 tensor, from the shape of its scale."""
+        """The blocks of a quantized tensor, from the shape of its scale."""
         scale_key, shape, is_flipped = self.files.scale_key(key), self._shape(key), key in self.flipped
         if scale_key is None:
-            raise ValueError(f"{_NAME}: {key} is FP8, but the checkpoint has no scale for it")
+            kind = "MXFP4" if self.files.is_packed(key) else "FP8"
+            raise ValueError(f"{_NAME}: {key} is {kind}, but the checkpoint has no scale for it")
         scale = torch.empty(self.files.shapes[scale_key], device="meta")
         # Where both fit, transformers' own files have gate and up apart, and ours say.
         is_apart = self.notes.get("apart", scale_key.endswith("_inv") and not is_flipped)
-        for block in self.blocks or RECIPE_NAMES:
+        declared = [block for block in self.blocks if block != MXFP4]
+        for block in [MXFP4] if self.files.is_packed(key) else declared or FP8_BLOCKS:
             grids = [Grid(block), Grid(block).split_at(shape[-2] // 2)] if key in self.joined else [Grid(block)]
             for grid in grids[::-1] if is_apart else grids:
                 if grid.fit(scale, shape, is_flipped) is not None:
@@ -163,7 +187,7 @@ class Loader:
 
     def _read(self, key: str) -> Tensor:
         tensor = self.files.read(key)
-        tensor = tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+        tensor = tensor.view(torch.uint8) if self.files.is_quantized(key) else tensor
         return tensor.mT if key in self.flipped else tensor
 
     def _read_row_scales(self, key: str) -> Tensor:
@@ -179,7 +203,7 @@ class Loader:
     def _parts(self, source: Source) -> Iterator[tuple[str, Tensor, Tensor | None]]:
         """FP8 bytes and the scales by row, or a plain tensor where the model keeps the weight plain."""
         tensors = source.assemble(self._read, self.model)
-        if self.files.is_fp8(source.keys[0]):
+        if self.files.is_quantized(source.keys[0]):
             if len({self._grid(key).name for key in source.keys}) > 1:
                 raise _formats.unreadable(f"a weight with several kinds of scale ({source.targets[0]})")
             scales = source.assemble(self._read_row_scales, self.model)
@@ -209,21 +233,19 @@ class Loader:
             tensors, scales = zip(*parts.pop(target), strict=True)
             data, (module, name) = torch.cat(tensors), self._owner(target)
             own = getattr(module, name)
+            if scales[0] is not None and not isinstance(module, Frozen):  # such as an embedding, which we do not run
+                by_row = Grid((1, self._grid(source.keys[0]).block[1]))
+                data = dequantize(data.view(by_row.data_dtype), torch.cat(scales), by_row, own.dtype)
             if data.shape != own.shape:
                 raise ValueError(
                     f"{_NAME}: {target} must have shape {list(own.shape)}, but the checkpoint gives {list(data.shape)}"
                 )
-            if scales[0] is None:
+            if scales[0] is None or not isinstance(module, Frozen):
                 result[target] = local(shard_like(data.to(own.dtype), own))
-            elif not isinstance(module, Frozen):  # such as an FP8 embedding or router, which we do not run
-                by_row = Grid((1, self._grid(source.keys[0]).block[1]))
-                result[target] = local(
-                    shard_like(dequantize(data.view(FP8), torch.cat(scales), by_row, own.dtype), own)
-                )
             else:
                 grid, suffix = module.fp8_storage.grid(name), module.fp8_storage.suffix
                 scale = grid.by_block(torch.cat(scales))
-                result[target] = local(shard_like(data.view(FP8), own))
+                result[target] = local(shard_like(data.view(grid.data_dtype), own))
                 if hasattr(module, name + suffix):
                     result[target + suffix] = scale
                 else:
@@ -246,7 +268,7 @@ def from_pretrained(
     model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """Loads a model with frozen FP8 experts, from a folder or the hub.
+    """Loads a model with frozen FP8 or MXFP4 experts, from a folder or the hub.
 
     An unquantized checkpoint is quantized by `recipe` (rowwise by default) as it is read, except in the modules that
     `skip`'s glob patterns match. A quantized one keeps its own bits. `model_class` defaults to the checkpoint's
@@ -267,6 +289,8 @@ def from_pretrained(
     # Without its quantization_config, transformers hands the checkpoint to our quantizer and not to its own.
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
     settings = next((each if isinstance(each, dict) else each.to_dict() for each in found if each), None)
+    if settings and getattr(config, "expert_dtype", None) == "fp4":  # DeepSeek-V4 says so beside the settings
+        settings = settings | {"expert_dtype": "fp4"}
     blocks = _formats.declared_blocks(settings)
     loader = Loader(recipe, skip, blocks, vars(config).pop(_formats.NOTES, {}))
     kwargs |= {"config": config, "quantization_config": Config(loader)}

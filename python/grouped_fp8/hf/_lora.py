@@ -50,6 +50,11 @@ class _OnFp8:
         base, name = self.get_base_layer(), self._fp8_name()
         if is_sharded(getattr(base, name)) or getattr(base, name).is_meta:
             raise ValueError(f"grouped_fp8.hf: cannot merge into {name} while it is sharded or offloaded")
+        if storage.grid(name).is_packed:
+            raise ValueError(
+                f"grouped_fp8.hf: cannot merge into {name}, whose 4 bits are too coarse for an update; keep the "
+                "adapter apart, or call hf.disable first"
+            )
         factors = [layer[adapter].weight for layer in (self.lora_A, self.lora_B) for adapter in adapters]
         if safe_merge and not all(factor.isfinite().all() for factor in factors):
             raise ValueError(f"grouped_fp8.hf: cannot merge {adapters}, whose weights are not finite")

@@ -1,4 +1,4 @@
-"""Frozen weights as a compressed-tensors checkpoint, under the names that the family's own checkpoints use."""
+"""Frozen weights as a compressed-tensors or gpt-oss checkpoint, under the names of the family's own checkpoints."""
 
 import copy
 import re
@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 from . import _formats
 from ._frozen import Frozen
 from ._layers import LLAMA4_EXPERTS, is_experts, projections
-from ._scales import FP8, Grid
+from ._scales import Grid
 from ._shards import is_sharded
 
 _ANY_EXPERT = r"experts\.\d+\..*"  # vLLM and compressed-tensors look a layer up by its first expert's matrices
@@ -37,6 +37,16 @@ def _revert(model: Any, conversions: list[Any], state: dict[str, Tensor]) -> dic
 def _file_name(key: str, conversions: list[Any]) -> str:
     renamings = [entry.reverse_transform() for entry in conversions[::-1] if isinstance(entry, WeightRenaming)]
     return rename_source_key(key, renamings, [], reverse=True)[0]
+
+
+def _takes_gpt_oss_format(model: Any) -> bool:
+    """Whether its experts are all MXFP4 and nothing else is quantized, as in the checkpoints that engines know."""
+    frozen = frozen_modules(model)
+    return (
+        model.config.model_type == "gpt_oss"
+        and frozen.keys() == {name for name, module in model.named_modules() if is_experts(module)}
+        and all(module.fp8_storage.grid("").is_packed for module in frozen.values())
+    )
 
 
 def describe(model: Any, conversions: list[Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
@@ -59,6 +69,8 @@ def describe(model: Any, conversions: list[Any]) -> tuple[dict[str, Any] | None,
             notes["recipe"] = options
         if module.fp8_storage.apart and module.fp8_storage.block[0]:
             notes["apart"] = True
+    if targets and _takes_gpt_oss_format(model):
+        return copy.deepcopy(_formats.GPT_OSS_CONFIG), notes
     return _formats.compressed_tensors_config(targets) if targets else None, notes
 
 
@@ -105,25 +117,38 @@ def _scales_of(model: Any, conversions: list[Any], key: str, module: Any, scale:
     return result
 
 
+def _as_packed_file(name: str, tensor: Tensor, is_gpt_oss: bool) -> tuple[str, Tensor]:
+    """The name and shape that the format has for an MXFP4 weight, or for its scales."""
+    if name.endswith("_scale"):
+        return name + "s" * is_gpt_oss, tensor
+    return (name + "_blocks", tensor.unflatten(-1, (-1, 16))) if is_gpt_oss else (name + "_packed", tensor)
+
+
 def as_checkpoint(model: Any, state: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
     """`state` may be any part of the model's, as it is when an offloaded model is saved."""
     # Ernie-VL's files mix two modules' experts, which may differ in size or be frozen apart. They stay stacked.
     conversions = [each for each in conversions if sum(".experts." in name for name in each.target_patterns) < 2]
     result: dict[str, Tensor] = {}
+    is_gpt_oss = _takes_gpt_oss_format(model)
     for path, module in frozen_modules(model).items():
+        grid = module.fp8_storage.grid("")
         for key in (f"{path}.{name}" for name in projections(module)):
             files: dict[str, Tensor] = {}
             if (data := state.pop(key, None)) is not None:
-                if data.dtype != FP8 or is_sharded(data):
+                if data.dtype != grid.data_dtype or is_sharded(data):
+                    kind = "MXFP4" if grid.is_packed else "FP8"
                     raise ValueError(
-                        f"grouped_fp8.hf: to be saved, {key} must be a whole FP8 tensor, got a {data.dtype} "
+                        f"grouped_fp8.hf: to be saved, {key} must be a whole {kind} tensor, got a {data.dtype} "
                         f"{type(data).__name__}; pass the model's own state, gathered, as state_dict"
                     )
                 as_bytes = data.cpu().view(torch.uint8)  # on the CPU, because splitting copies it
                 parts = _files_of(model, conversions, key, module, as_bytes)
-                files |= {file_key: part.view(FP8) for file_key, part in parts.items()}
+                files |= {file_key: part.view(grid.data_dtype) for file_key, part in parts.items()}
             if (scale := state.pop(key + module.fp8_storage.suffix, None)) is not None:
                 files |= _scales_of(model, conversions, key, module, scale.cpu())
-            is_transposed = module.fp8_storage.transposed
-            result |= {name: each.mT if is_transposed and each.ndim == 3 else each for name, each in files.items()}
+            if grid.is_packed:
+                files = dict(_as_packed_file(*file, is_gpt_oss) for file in files.items())
+            elif module.fp8_storage.transposed:
+                files = {name: each.mT if each.ndim == 3 else each for name, each in files.items()}
+            result |= files
     return result | _revert(model, conversions, state)

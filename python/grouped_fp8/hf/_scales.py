@@ -1,4 +1,7 @@
-"""The scales of an FP8 weight `[..., N, K]`, as a grid `[..., rows, columns]` with one entry for each block."""
+"""The scales of a quantized weight `[..., N, K]`, as a grid `[..., rows, columns]` with one entry for each block.
+
+Shapes and blocks count stored bytes. So an MXFP4 weight is `[..., N, K / 2]`, in blocks of 16 columns.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +14,16 @@ from .. import QuantizedTensor, Recipe, RecipeName, quantize_weight
 
 FP8 = torch.float8_e4m3fn
 Block = tuple[int, int]  # rows and columns under one scale, where 0 means all of them
-BLOCKS: dict[RecipeName, Block] = {"tensorwise": (0, 0), "rowwise": (1, 0), "blockwise": (128, 128), "mxfp8": (1, 32)}
+MXFP4: Block = (1, 16)
+BLOCKS: dict[RecipeName, Block] = {
+    "tensorwise": (0, 0),
+    "rowwise": (1, 0),
+    "blockwise": (128, 128),
+    "mxfp8": (1, 32),
+    "mxfp4": MXFP4,
+}
 RECIPE_NAMES: dict[Block, RecipeName] = {block: name for name, block in BLOCKS.items()} | {(32, 32): "mxfp8"}
+FP8_BLOCKS = [block for block in RECIPE_NAMES if block != MXFP4]
 
 
 def _count(size: int, block: int) -> int:
@@ -31,8 +42,34 @@ class Grid:
         return RECIPE_NAMES[self.block]
 
     @property
+    def is_mx(self) -> bool:
+        return self.name in ("mxfp8", "mxfp4")
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether each byte of the data holds two weights."""
+        return self.block == MXFP4
+
+    @property
     def dtype(self) -> torch.dtype:
-        return torch.uint8 if self.name == "mxfp8" else torch.float32  # every format and collective takes bytes
+        return torch.uint8 if self.is_mx else torch.float32  # every format and collective takes bytes
+
+    @property
+    def data_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.is_packed else FP8
+
+    def data_shape(self, values: Sequence[int]) -> torch.Size:
+        """Of the data that holds weights of shape `values`."""
+        if self.is_packed and values[-1] % 32:
+            raise ValueError(
+                f"grouped_fp8.hf: mxfp4 needs a multiple of 32 input features, got a weight {list(values)}; use an "
+                "FP8 recipe, or leave the layer out with skip="
+            )
+        return torch.Size((*values[:-1], values[-1] // (1 + self.is_packed)))
+
+    def value_shape(self, data: Sequence[int]) -> torch.Size:
+        """Undoes `data_shape`."""
+        return torch.Size((*data[:-1], data[-1] * (1 + self.is_packed)))
 
     def shape(self, weight: Sequence[int]) -> tuple[int, ...]:
         rows = self.parts * _count(weight[-2] // self.parts, self.block[0])
@@ -92,7 +129,7 @@ def wrap(data: Tensor, scale: Tensor, grid: Grid) -> list[QuantizedTensor]:
     """One operand for each part."""
     if grid.block == (32, 32):
         scale, grid = grid.by_row(scale.view(torch.uint8), data.shape[-2]), Grid(BLOCKS["mxfp8"])
-    elif scale.element_size() == 1 and grid.name != "mxfp8":
+    elif scale.element_size() == 1 and not grid.is_mx:
         scale = as_float(scale)
     if grid.parts == 1:
         return [QuantizedTensor(data, scale, grid.name)]
@@ -107,8 +144,14 @@ def spread(scale: Tensor, shape: Sequence[int], grid: Grid) -> Tensor:
 
 def dequantize(data: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     if data.ndim == 2 or data.is_meta:
+        if grid.is_packed:
+            return QuantizedTensor(data, scale, "mxfp4").dequantize(dtype)
         return (data.float() * spread(scale, data.shape, grid)).to(dtype)
-    values = torch.empty_like(data, dtype=dtype)
+    values = (
+        data.new_empty(grid.value_shape(data.shape), dtype=dtype)
+        if grid.is_packed
+        else torch.empty_like(data, dtype=dtype)
+    )
     for expert in range(len(data)):  # so that no float32 copy of the whole is made
         values[expert] = dequantize(data[expert], scale[expert], grid, dtype)
     return values
@@ -118,8 +161,8 @@ def quantize(weight: Tensor, recipe: Recipe, grid: Grid, device: torch.device | 
     """Contiguous data and scales, as safetensors and FSDP need them. `device` is where they are made."""
     if grid.block not in BLOCKS.values():
         raise ValueError(f"weights cannot be quantized in blocks of {grid.block}; load with hf.from_pretrained")
-    data = torch.empty(weight.shape, dtype=FP8, device=device or weight.device)
-    scale = torch.empty(grid.shape(weight.shape), dtype=grid.dtype, device=data.device)
+    data = torch.empty(grid.data_shape(weight.shape), dtype=grid.data_dtype, device=device or weight.device)
+    scale = torch.empty(grid.shape(data.shape), dtype=grid.dtype, device=data.device)
     if data.is_meta or not data.numel():
         return data, scale
     experts, data_rows, scale_rows = (each if each.ndim == 3 else each[None] for each in (weight.detach(), data, scale))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .. import QuantizedTensor
 from ._layers import Storage, as_stored, plain_shape, recipe_of
-from ._scales import FP8, Grid, in_dtype, quantize, recipe_for
+from ._scales import Grid, in_dtype, quantize, recipe_for
 from ._shards import is_sharded, shard_like, whole
 
 # One expert's matrix, as most checkpoints name it.
-_PIECE = re.compile(r"(\d+)\.(gate_proj|w1|up_proj|w3|down_proj|w2)\.weight(_scale|_scale_inv)?")
+_PIECE = re.compile(r"(\d+)\.(gate_proj|w1|up_proj|w3|down_proj|w2)\.weight(?:_packed|(_scale|_scale_inv))?")
 _ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -41,9 +41,9 @@ def _convert_whole(module: Any, name: str, storage: Storage, state: dict[str, An
     data, scale = state.get(key), state.get(scale_key)
     shape = own_data.mT.shape if storage.holds_transposed else own_data.shape
 
-    if data is not None and data.dtype != FP8:
+    if data is not None and data.dtype != grid.data_dtype:
         if not data.is_floating_point() or data.element_size() == 1 or scale is not None:
-            raise ValueError(f"it must be {FP8}, or plain and with no scale; got {data.dtype}")
+            raise ValueError(f"it must be {grid.data_dtype}, or plain and with no scale; got {data.dtype}")
         if data.shape != (expected := plain_shape(module, name, storage)):
             raise ValueError(f"a plain weight must have shape {list(expected)}, got {list(data.shape)}")
         data, scale = _quantized(module, whole(data).mT if storage.transposed else whole(data), grid, own_data.device)
@@ -72,14 +72,16 @@ def _write_pieces(module: Any, name: str, storage: Storage, expert: int, pieces:
     data, scale, grid = data[expert], scale[expert], storage.grid(name)
     roles = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
     if len(roles) == 2 and Grid(grid.block).split_at(len(data) // 2) != grid:
-        if sorted(pieces) != list(roles) or pieces["gate_proj"].dtype == FP8:
+        if sorted(pieces) != list(roles) or pieces["gate_proj"].dtype == grid.data_dtype:
             raise ValueError("gate and up share scales here, so send both unquantized in one call")
         roles, pieces = (name,), {name: torch.cat([pieces[role] for role in roles])}
     for role, data_part, scale_part in zip(roles, data.chunk(len(roles)), scale.chunk(len(roles)), strict=True):
         weight, given = pieces.get(role), pieces.get(role + "_scale")
-        if weight is not None and weight.shape != data_part.shape:
-            raise ValueError(f"{role} must have shape {list(data_part.shape)}, got {list(weight.shape)}")
-        if weight is not None and weight.dtype != FP8:
+        is_plain = weight is not None and weight.dtype != grid.data_dtype
+        shape = grid.value_shape(data_part.shape) if is_plain else data_part.shape
+        if weight is not None and weight.shape != shape:
+            raise ValueError(f"{role} must have shape {list(shape)}, got {list(weight.shape)}")
+        if weight is not None and is_plain:
             weight, given = _quantized(module, weight, Grid(grid.block), data.device)
         if given is not None:
             scale_part.copy_(in_dtype(_own_scale(given, data_part.shape, Grid(grid.block)), scale.dtype))

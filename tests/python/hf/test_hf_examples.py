@@ -32,7 +32,7 @@ def run(tmp_path, monkeypatch):
 def test_generate(run, capsys):
     run("generate.py", "--tokens", "3", "--compare")
     divergences = [float(line.split()[5]) for line in capsys.readouterr().out.splitlines() if "KL of" in line]
-    assert len(divergences) == 5 and all(0 < divergence < 0.1 for divergence in divergences)
+    assert len(divergences) == 6 and all(0 < divergence < 0.1 for divergence in divergences)
 
 
 def test_finetune(run, tmp_path, monkeypatch):

@@ -51,23 +51,28 @@ def test_a_checkpoint_cast_before_enable_is_refused(tmp_path, monkeypatch):
 COMPRESSED = json.loads((EXPORTED / "compressed-tensors-channel" / "config.json").read_text())["quantization_config"]
 
 
+def four_bits(format, kind, strategy, size):
+    weights = {"type": kind, "num_bits": 4, "strategy": strategy, "group_size": size}
+    return COMPRESSED | {"format": format, "config_groups": {"a": {"weights": weights}}}
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        (None, "mxfp4-pack-quantized"),
-        ({"quant_method": "mxfp4"}, "the mxfp4 format"),
+        (four_bits("nvfp4-pack-quantized", "float", "tensor_group", 16), "NVFP4 weights"),
+        (four_bits("pack-quantized", "int", "group", 32), "int4 weights"),
+        (BLOCKWISE | {"weight_block_size": [1, 16]}, "blocks of 1 x 16"),
         ({"quant_method": "awq", "bits": 4}, "the awq format"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
         (BLOCKWISE | {"weight_block_size": [64, 64]}, "blocks of 64 x 64"),
-        (BLOCKWISE | {"expert_dtype": "fp4"}, "expert_dtype='fp4'"),
+        (BLOCKWISE | {"expert_dtype": "nvfp4"}, "expert_dtype='nvfp4'"),
         (COMPRESSED | {"config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}}}}, "int8 weights"),
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
 )
 def test_other_formats_are_refused_by_name(settings, named, tmp_path):
     shutil.copy(EXPORTED / "compressed-tensors-mxfp4" / "config.json", tmp_path)
-    if settings is not None:
-        edit_config(tmp_path, quantization_config=settings)
+    edit_config(tmp_path, quantization_config=settings)
     with pytest.raises(ValueError, match=f"{named}.* is not supported"):
         g8.hf.from_pretrained(tmp_path)
 
@@ -81,7 +86,7 @@ UP = "model.layers.0.mlp.experts.2.up_proj.weight"
         (lambda state: state.pop(UP + "_scale"), "has no scale for it"),
         (lambda state: [state.pop(UP + end) for end in ("", "_scale")], r"must have shape \[3, 256, 256\]"),
         (lambda state: state.update({UP + "_scale": torch.ones(7, 3)}), r"a scale of shape \[7, 3\]"),
-        (lambda state: state.update({UP: state[UP].view(torch.int8)}), "I8 among FP8 weights"),
+        (lambda state: state.update({UP: state[UP].view(torch.int8)}), "I8 among quantized weights"),
         (lambda state: state.update({UP + "_scale_2": torch.ones(1)}), "weight_scale_2"),
     ],
 )

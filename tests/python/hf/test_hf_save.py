@@ -10,7 +10,7 @@ from reference import FP8
 
 import grouped_fp8 as g8
 
-RECIPES = ["tensorwise", "rowwise", "blockwise", "mxfp8", g8.Recipe("mxfp8", rounding="floor", fold=True)]
+RECIPES = ["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4", g8.Recipe("mxfp8", rounding="floor", fold=True)]
 
 
 @pytest.mark.parametrize("name", MODELS)
