@@ -6,7 +6,14 @@ export G8_BUILD_DIR := $(CURDIR)/build/cmake
 CXX_SOURCES = $(shell find csrc tests/cpp bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SITE_PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test test-integrations test-newest-transformers sanitize bench lint format wheel install clean
+# Makes an environment in the folder $(1). It sees .venv's packages after its own, so torch and our wheel are not
+# installed twice.
+define layered_venv
+python -m venv --without-pip $(1)
+python -c '$(SITE_PACKAGES)' > "$$($(1)/bin/python -c '$(SITE_PACKAGES)')/base.pth"
+endef
+
+.PHONY: demo test test-integrations sanitize bench lint format wheel release install clean
 
 # With no GPU to run them on, the kernels are not worth minutes of compiling.
 demo: export G8_CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo AUTO || echo OFF)
@@ -19,17 +26,9 @@ test: install
 	ctest --test-dir $(G8_BUILD_DIR) --output-on-failure
 	OMP_NUM_THREADS=1 pytest -q -n 2
 
-# Tests that need an environment of their own.
-test-integrations: test-newest-transformers
-
-# This environment sees .venv's packages after its own, so torch and our wheel are not installed twice.
-test-newest-transformers: NEWEST := $(CURDIR)/build/newest-transformers
-test-newest-transformers: install
-	python -m venv --without-pip $(NEWEST)
-	python -c '$(SITE_PACKAGES)' > "$$($(NEWEST)/bin/python -c '$(SITE_PACKAGES)')/base.pth"
-	$(NEWEST)/bin/python -m pip install --quiet --upgrade transformers accelerate peft
-	$(NEWEST)/bin/python -c 'import transformers; print("transformers", transformers.__version__)'
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/hf tests/python/release
+# Tests that need an environment of their own. Each of these files adds its target to this one.
+test-integrations:
+include tests/environments/*.mk
 
 # Needs a Hopper GPU. Without torch's cache, each tensor is an allocation whose ends the sanitizer knows.
 sanitize: install
@@ -55,6 +54,10 @@ format: $(VENV)/.ready
 wheel: $(VENV)/.ready
 	rm -rf dist build/lib.*
 	pip wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
+
+# The wheel for other machines: every GPU, CUDA 12 and 13 drivers, and glibc 2.28. Needs micromamba, mamba or conda.
+release: $(VENV)/.ready
+	.ci/build-release
 
 install: wheel
 	pip install --quiet --force-reinstall --no-deps dist/*.whl

@@ -1,13 +1,13 @@
 # The kernels, the runtime and the torch operators.
 
-# Machine code only: PTX for sm_90a or sm_100a has no later GPU to serve.
+# Machine code only: PTX for sm_90a or sm_100f has no later GPU to serve.
 set(CMAKE_CUDA_ARCHITECTURES ${G8_ARCHITECTURES})
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
-  message(FATAL_ERROR "The kernels need nvcc 13.0 or later, found ${CMAKE_CUDA_COMPILER_VERSION}. "
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "The kernels need nvcc 12.8 or later, found ${CMAKE_CUDA_COMPILER_VERSION}. "
                       "Set CUDACXX to a newer one, or G8_CUDA=OFF for a portable-only build.")
 endif()
 find_package(CUDAToolkit REQUIRED)
@@ -25,17 +25,23 @@ endfunction()
 
 add_library(g8_kernel_options INTERFACE)
 target_link_libraries(g8_kernel_options INTERFACE grouped_fp8_core g8_cutlass CUDA::cudart_static)
-# A register spill, or an array that lands in local memory, fails the build.
 target_compile_options(
   g8_kernel_options
   INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>"
-            "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,-Werror>")
+            "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+# A register spill, or an array that lands in local memory, fails the build with the versions of nvcc that the release
+# and CI use. With another it is a warning, since a slower kernel is better than none.
+if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^(12\\.9|13\\.0)\\.")
+  target_compile_options(g8_kernel_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-Werror>")
+endif()
 
 # The kernels that any of the architectures can run.
 add_library(
   g8_kernels STATIC
+  csrc/kernels/backward/activation.cu
   csrc/kernels/backward/extents.cu
   csrc/kernels/backward/sums.cu
+  csrc/kernels/backward/transpose.cu
   csrc/kernels/layout/align.cu
   csrc/kernels/layout/blocked.cu
   csrc/kernels/layout/clear.cu
@@ -46,6 +52,7 @@ add_library(
   csrc/kernels/moe/route.cu
   csrc/kernels/quantize/blocks.cu
   csrc/kernels/quantize/fold.cu
+  csrc/kernels/quantize/mxfp4.cu
   csrc/kernels/quantize/rows.cu
   csrc/kernels/quantize/slabs.cu
   csrc/kernels/quantize/transposed.cu
@@ -57,10 +64,14 @@ add_library(g8_runtime STATIC csrc/runtime/device.cpp csrc/runtime/gemm.cpp csrc
 g8_layer(g8_runtime runtime)
 target_link_libraries(g8_runtime PUBLIC g8_kernels)
 
-function(g8_add_gemms architecture)
+function(g8_add_gemms architecture suffix)
   add_library(g8_sm${architecture} STATIC ${ARGN})
   g8_layer(g8_sm${architecture} kernels)
-  set_target_properties(g8_sm${architecture} PROPERTIES CUDA_ARCHITECTURES ${architecture}a-real)
+  # Spelled out, because CMake knows the suffix "f" only from 3.31.8 on.
+  set(code ${architecture}${suffix})
+  set_target_properties(g8_sm${architecture} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(g8_sm${architecture}
+                         PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${code},code=sm_${code}>")
   target_link_libraries(g8_sm${architecture} PRIVATE g8_kernel_options)
   target_link_libraries(g8_runtime PUBLIC g8_sm${architecture})
   target_compile_definitions(g8_runtime PRIVATE G8_HAS_SM${architecture})
@@ -78,7 +89,7 @@ if(90 IN_LIST G8_ARCHITECTURES)
     configure_file(csrc/kernels/gemm/sm90/instance.cu.in "instances/sm90_${unit}.cu" @ONLY)
     list(APPEND sm90_units "${CMAKE_BINARY_DIR}/instances/sm90_${unit}.cu")
   endforeach()
-  g8_add_gemms(90 ${sm90_units} csrc/kernels/gemm/sm90/expand_mx.cu csrc/kernels/gemm/sm90/tensor_map.cpp
+  g8_add_gemms(90 a ${sm90_units} csrc/kernels/gemm/sm90/expand_mx.cu csrc/kernels/gemm/sm90/tensor_map.cpp
                csrc/kernels/gemm/sm90/wgrad_bf16.cu)
   target_compile_definitions(g8_sm90 PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 endif()
@@ -95,7 +106,13 @@ if(100 IN_LIST G8_ARCHITECTURES)
     configure_file(csrc/kernels/gemm/sm100/instance.cu.in "instances/${tile}.cu" @ONLY)
     list(APPEND sm100_instances "${CMAKE_BINARY_DIR}/instances/${tile}.cu")
   endforeach()
-  g8_add_gemms(100 ${sm100_instances})
+  # Code for the family, which nvcc has from 12.9 on, also runs on a B300.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
+    g8_add_gemms(100 a ${sm100_instances})
+  else()
+    g8_add_gemms(100 f ${sm100_instances})
+    set_property(SOURCE csrc/core/architectures.cpp APPEND PROPERTY COMPILE_DEFINITIONS G8_SM100_FAMILY=1)
+  endif()
   target_link_libraries(g8_runtime PUBLIC g8_cutlass_setup)
 endif()
 

@@ -1,0 +1,12 @@
+.PHONY: test-newest-torch
+test-integrations: test-newest-torch
+
+# The wheel that the oldest torch built, in the tests that lean on torch's compiler and autograd.
+test-newest-torch: NEWEST := $(CURDIR)/build/newest-torch
+test-newest-torch: install
+	$(call layered_venv,$(NEWEST))
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade --no-warn-conflicts torch
+	$(NEWEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/release \
+	  $(patsubst %,tests/python/linear/test_%.py,cache compile module transforms) \
+	  $(patsubst %,tests/python/moe/test_%.py,layer_backward moe)
