@@ -14,6 +14,10 @@ class Mainloop<C, kTokens, MainloopId::kRowFast> : public MainloopBase<C, kToken
   using Base::Base;
 
   __device__ __forceinline__ void run(int k) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 8
+    // The first wgmma ignores the accumulators, but this nvcc serializes all of them if those are undefined.
+    this->clear();
+#endif
     this->for_each_stage(ceil_div(k, C::kStageK), [&](int stage) {
       run_wgmmas<kTokens / 2>(this->acc_, [&] {
 #pragma unroll
