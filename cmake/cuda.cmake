@@ -40,6 +40,7 @@ add_library(
   g8_kernels STATIC
   csrc/kernels/backward/activation.cu
   csrc/kernels/backward/extents.cu
+  csrc/kernels/backward/gate_blocks.cu
   csrc/kernels/backward/sums.cu
   csrc/kernels/backward/transpose.cu
   csrc/kernels/layout/align.cu
@@ -50,6 +51,7 @@ add_library(
   csrc/kernels/moe/dispatch.cu
   csrc/kernels/moe/gather.cu
   csrc/kernels/moe/route.cu
+  csrc/kernels/quantize/block_columns.cu
   csrc/kernels/quantize/blocks.cu
   csrc/kernels/quantize/fold.cu
   csrc/kernels/quantize/mxfp4.cu
@@ -118,7 +120,8 @@ endif()
 
 add_library(
   grouped_fp8_cuda MODULE
-  csrc/bindings/backward_ops.cpp csrc/bindings/gemm_ops.cpp csrc/bindings/layer_ops.cpp csrc/bindings/layout_ops.cpp
+  csrc/bindings/activation_ops.cpp csrc/bindings/backward_ops.cpp
+  csrc/bindings/gemm_ops.cpp csrc/bindings/layer_ops.cpp csrc/bindings/layout_ops.cpp
   csrc/bindings/moe_ops.cpp csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
 g8_layer(grouped_fp8_cuda bindings)
 target_link_libraries(grouped_fp8_cuda PRIVATE g8_runtime g8_torch)

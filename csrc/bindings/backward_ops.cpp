@@ -1,7 +1,6 @@
 // The CUDA kernels of the private operators behind the backward pass. The package has checked their
 // arguments, and its _ops/backward.py says what they return.
-#include "bindings/tensors.h"
-#include "kernels/backward/backward.h"
+#include "bindings/backward.h"
 #include "kernels/layout/layout.h"
 #include "runtime/gemm.h"
 
@@ -9,21 +8,6 @@ namespace g8::bindings {
 namespace {
 
 constexpr const char* kBackward = "the backward pass";
-
-const GroupExtent* extents_of(const Tensor& extents) {
-  return static_cast<const GroupExtent*>(extents.data_ptr());
-}
-
-template <class Element>
-Element* data_or_null(const OptionalTensor& tensor) {
-  return tensor ? static_cast<Element*>(tensor->data_ptr()) : nullptr;
-}
-
-int rows_of(const Tensor& x) { return x.numel() / x.sizes().back(); }
-
-FloatRows view_rows(const Tensor& x) {
-  return {{x.data_ptr(), *joint_stride(x, 1)}, dtype_of(x.scalar_type()), static_cast<int>(x.sizes().back())};
-}
 
 Tensor group_extents(const Tensor& x, const OptionalTensor& offs, const OptionalTensor& sizes,
                      int64_t alignment) {
@@ -39,9 +23,6 @@ Tensor group_extents(const Tensor& x, const OptionalTensor& offs, const Optional
                static_cast<GroupExtent*>(extents.data_ptr()), cuda.stream());
   return extents;
 }
-
-// At least as many runs of 128 rows as the groups have.
-int most_squares(int rows, int groups) { return rows / kBlockwiseBlock + groups; }
 
 // `scale` is [G, rows, blocks], [G, rows] or [G], as its weight format has it.
 Prequantized view_prequantized(const Tensor& scale, const Format& format) {
@@ -134,71 +115,6 @@ std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, cons
   return {data, scale, maxima};
 }
 
-using ActivationGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
-
-ActivationGradients activation_backward_op(const Tensor& input, const Tensor& input_grad,
-                                           const OptionalTensor& offs, const OptionalTensor& sizes,
-                                           const OptionalTensor& slot_weights,
-                                           const OptionalTensor& slot_of_row,
-                                           const OptionalTensor& token_of_row, const OptionalTensor& x_scale,
-                                           const OptionalTensor& dy_scale, bool with_fp8, bool with_plain,
-                                           bool with_activated, const Name& activation, const MaybeName& gate,
-                                           double alpha, std::optional<double> limit, double up_bias) {
-  if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
-        "_activation_backward", input, input_grad, offs, sizes, slot_weights, slot_of_row, token_of_row,
-        x_scale, dy_scale, with_fp8, with_plain, with_activated, activation, gate, alpha, limit, up_bias);
-  }
-  const CudaCall cuda(input);
-  QuantizeCall call{describe(input), false, "rowwise", {activation, gate, alpha, limit, up_bias}};
-  call.offs = describe(offs), call.sizes = describe(sizes);
-  const Quantization job = check_quantize(call);
-  const Tensor hidden = with_plain_rows(input), grad = with_plain_rows(input_grad);
-  const OptionalTensor weights = as_contiguous(slot_weights);
-  const auto shape = [&](bool wanted, std::initializer_list<int64_t> columns) {
-    Sizes result = wanted ? leading_sizes(hidden, 1) : Sizes{0};
-    result.insert(result.end(), columns);
-    return result;
-  };
-  const int64_t width = hidden.sizes().back();
-  const Tensor data = empty_fp8(hidden, shape(with_fp8, {width})),
-               scale = empty_dense(hidden, shape(with_fp8, {}), ScalarType::Float),
-               exponents = empty_dense(hidden, shape(x_scale.has_value(), {}), ScalarType::Int),
-               plain = empty_dense(hidden, shape(with_plain, {width}), ScalarType::BFloat16),
-               activated =
-                   dy_scale ? empty_fp8(hidden, shape(true, {job.columns}))
-                            : empty_dense(hidden, shape(with_activated, {job.columns}), ScalarType::BFloat16),
-               activated_exponents = empty_dense(hidden, shape(dy_scale.has_value(), {}), ScalarType::Int),
-               weight_grads =
-                   empty_dense(hidden, weights ? leading_sizes(*weights, 0) : Sizes{0}, ScalarType::Float);
-
-  ActivationGradArgs args{quantizer_args(hidden, job), {grad.data_ptr(), *joint_stride(grad, 1)}};
-  args.hidden.groups = view_groups(job.grouping, job.groups, job.rows, offs, sizes);
-  if (weights) {
-    args.weights = weights->data_ptr(), args.weight_dtype = dtype_of(weights->scalar_type());
-    args.weight_grads = static_cast<float*>(weight_grads.data_ptr());
-    clear_words(args.weight_grads, weight_grads.numel(), cuda.stream());
-  }
-  args.slot_of_row = data_or_null<const int>(slot_of_row);
-  args.token_of_row = data_or_null<const int>(token_of_row);
-  const auto carrying = [](const Tensor& rows, const OptionalTensor& other_scale,
-                           const Tensor& row_exponents) {
-    return CarryingRows{{rows.data_ptr(), round_up(rows.sizes().back(), kVectorBytes)},
-                        data_or_null<const float>(other_scale),
-                        static_cast<int*>(row_exponents.data_ptr())};
-  };
-  if (with_fp8) args.hidden_grad = carrying(data, x_scale, exponents);
-  args.hidden_grad_scale = static_cast<float*>(scale.data_ptr());
-  if (with_plain) args.plain_hidden_grad = {plain.data_ptr(), width};
-  if (dy_scale) {
-    args.activated = carrying(activated, dy_scale, activated_exponents);
-  } else if (with_activated) {
-    args.plain_activated = {activated.data_ptr(), job.columns};
-  }
-  activation_backward(args, cuda.stream());
-  return {data, scale, exponents, plain, activated, activated_exponents, weight_grads};
-}
-
 std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& extents, int64_t alignment,
                                             int64_t padded_rows, const OptionalTensor& exponents,
                                             const OptionalTensor& x_row_of_row) {
@@ -250,17 +166,6 @@ Tensor group_sums(const Tensor& input, const Tensor& extents) {
   return sums;
 }
 
-// A bfloat16 tensor whose rows can be read as whole vectors: itself, or a padded copy.
-Tensor with_whole_vectors(const Tensor& input, const CudaCall& cuda) {
-  const Tensor x = with_plain_rows(input);
-  const FloatRows rows = view_rows(x);
-  if (is_aligned(rows.rows.data, (rows.rows.row_stride | rows.columns) * 2)) return x;
-  const int64_t row_stride = round_up(rows.columns, kVectorBytes / 2);
-  const Tensor padded = empty_dense(x, leading_sizes(x, 1, {row_stride}), x.scalar_type());
-  align_rows(rows.rows, {padded.data_ptr(), row_stride}, rows_of(x), rows.columns, cuda.stream());
-  return padded;
-}
-
 Tensor wgrad_gemm_bf16(const Tensor& left, const Tensor& right, const Tensor& extents, ScalarType out_dtype) {
   if (support(left).gemm != Architecture::kSm90)
     return std::get<0>(call_portable<Tensor>("_wgrad_gemm_bf16", left, right, extents, out_dtype));
@@ -280,7 +185,6 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_group_extents", TORCH_BOX(&group_extents));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
   library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
-  library.impl("_activation_backward", TORCH_BOX(&activation_backward_op));
   library.impl("_transpose_fp8", TORCH_BOX(&transpose_fp8_op));
   library.impl("_pad_columns", TORCH_BOX(&pad_columns_op));
   library.impl("_group_sums", TORCH_BOX(&group_sums));

@@ -64,8 +64,9 @@ class _QuantizedLayer(torch.autograd.Function):
     """Both passes as docs/training.md defines them."""
 
     @staticmethod
-    def forward(ctx, rows, weights, w_up, w_down, bias_up, bias_down, sizes, recipe, activation):
+    def forward(ctx, rows, weights, w_up, w_down, bias_up, bias_down, sizes, recipe, activation, hidden_dtype):
         hidden = _biased(_by_group(rounded(rows, recipe), rounded(w_up, recipe, True), sizes), bias_up, sizes)
+        hidden = hidden.to(hidden_dtype).double()
         a = rounded(activated(hidden, activation), recipe)
         ctx.values = rows, weights, w_up, w_down, bias_down, hidden, sizes, recipe, activation
         return _biased(_by_group(a, rounded(w_down, recipe, True), sizes), bias_down, sizes) * weights
@@ -103,17 +104,26 @@ class _QuantizedLayer(torch.autograd.Function):
             dw_down = _wgrad(rounded(dy, by_rows) / dy_scale, a, sizes, torch.clone, shifted)
         dx = _by_group(dh_fp8, rounded(w_up.mT, recipe, True), sizes)
         d_biases = [each if needed else None for each, needed in zip(d_biases, ctx.needs_input_grad[4:], strict=False)]
-        return dx, d_weights, dw_up, dw_down, *d_biases, None, None, None
+        return dx, d_weights, dw_up, dw_down, *d_biases, None, None, None, None
 
 
 def expected_rows(
-    rows, w_up, w_down, sizes, recipe=None, activation="swiglu", bias_up=None, bias_down=None, weights=None
+    rows,
+    w_up,
+    w_down,
+    sizes,
+    recipe=None,
+    activation="swiglu",
+    bias_up=None,
+    bias_down=None,
+    weights=None,
+    hidden_dtype=torch.float64,
 ):
     """For rows sorted by expert. Differentiable, and unquantized if there is no recipe."""
     weights = torch.ones_like(rows[:, :1]) if weights is None else weights
     tensors = [each if each is None else each.double() for each in (rows, weights, w_up, w_down, bias_up, bias_down)]
     if recipe:
-        return _QuantizedLayer.apply(*tensors, sizes, recipe, activation)
+        return _QuantizedLayer.apply(*tensors, sizes, recipe, activation, hidden_dtype)
     rows, weights, w_up, w_down, bias_up, bias_down = tensors
     hidden = _biased(_by_group(rows, w_up, sizes), bias_up, sizes)
     return _biased(_by_group(activated(hidden, activation), w_down, sizes), bias_down, sizes) * weights
@@ -126,11 +136,11 @@ def sorted_picks(ids, groups):
     return token[order], pick[order], expert.bincount(minlength=groups).tolist()
 
 
-def expected(x, w_up, w_down, ids, weights, recipe=None, activation="swiglu", weight_input=False, **bias):
+def expected(x, w_up, w_down, ids, weights, recipe=None, activation="swiglu", weight_input=False, **options):
     token, pick, sizes = sorted_picks(ids, len(w_up))
     weight = weights[token, pick, None].double()
     rows = x[token].double() * (weight if weight_input else 1)
     rows = expected_rows(
-        rows, w_up, w_down, sizes, recipe, activation, weights=None if weight_input else weight, **bias
+        rows, w_up, w_down, sizes, recipe, activation, weights=None if weight_input else weight, **options
     )
     return torch.zeros_like(x, dtype=torch.float64).index_add(0, token, rows)

@@ -79,10 +79,7 @@ __device__ __forceinline__ void store_vector(const OutputView& out, int row, int
   if constexpr (sizeof(Bits) == 1) {
     store_run(target, count, {vector.to_e4m3(factor)});
   } else {
-    const auto word = [&](int i) {
-      return pack<__nv_bfloat16>({vector.values[2 * i], vector.values[2 * i + 1]});
-    };
-    store_run(target, count, {{word(0), word(1), word(2), word(3)}, {word(4), word(5), word(6), word(7)}});
+    store_run(target, count, {vector.to_bfloat16(0), vector.to_bfloat16(1)});
   }
 }
 

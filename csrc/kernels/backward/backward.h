@@ -50,6 +50,28 @@ struct ActivationGradArgs {
 // All that lies between the two dgrads of an expert layer, from one read of the activation's input.
 void activation_backward(const ActivationGradArgs& args, cudaStream_t stream);
 
+struct GateBlocksArgs {
+  InputView hidden;  // both in bfloat16, with 16-byte aligned rows
+  InputView grad;
+  int columns;  // of `grad`: a multiple of 128
+  Activation activation;
+  const GroupExtent* extents;
+  int groups;
+  int squares;          // at least as many runs of 128 rows as the groups have
+  const void* weights;  // these four as in ActivationGradArgs
+  Dtype weight_dtype;
+  float* weight_grads;  // but in parts to add up: [columns / 128, slots]
+  const int* slot_of_row;
+  int64_t slots;
+  QuantizedView hidden_grad;  // null if it is not wanted
+  QuantizedView transposed_hidden_grad;
+  QuantizedView transposed_activated;
+};
+
+// The same for a gate under the blockwise recipe. It gives the bits that quantize_transposed would make of
+// activation_backward's plain results.
+void gate_backward_blockwise(const GateBlocksArgs& args, cudaStream_t stream);
+
 struct TransposeFp8Args {
   InputView x;              // 16-byte aligned rows
   const int* x_row_of_row;  // null, or the row of x that each of the groups' rows is read from

@@ -1,20 +1,14 @@
-// Transposing rows that are FP8 already, for wgrad. A block takes 128 rows of one group by 256 columns, and a
-// thread a 16x16 patch of that, so the transposition happens in registers.
-#include <climits>
-
+// Transposing rows that are FP8 already, for wgrad. A block stages 128 rows of one group by 256 columns.
 #include "kernels/backward/backward.h"
-#include "kernels/common/fp8_rows.cuh"
-#include "kernels/common/groups.cuh"
+#include "kernels/common/staged_tile.cuh"
 #include "kernels/quantize/scales.cuh"
 
 namespace g8 {
 namespace backward {
 
-constexpr int kTileRows = kBlockwiseBlock, kTileColumns = 256;
-constexpr int kPatchSide = kVectorBytes;
-constexpr int kTransposeThreads = kTileRows * kTileColumns / (kPatchSide * kPatchSide);
+constexpr int kTileColumns = StagedTile::kRowBytes;
 constexpr int kExponentThreads = 1024;
-static_assert(kTransposeThreads == kTileRows);
+static_assert(StagedTile::kThreads == kTileColumns);
 
 __global__ void __launch_bounds__(kExponentThreads)
     group_exponents_kernel(const __grid_constant__ TransposeFp8Args args) {
@@ -37,65 +31,48 @@ __device__ __forceinline__ void transpose_words(uint32_t& a, uint32_t& b, uint32
 }
 
 template <bool kShifts>
-__global__ void __launch_bounds__(kTransposeThreads, kShifts ? 4 : 5)
-    transpose_kernel(const __grid_constant__ TransposeFp8Args args, bool goes_down) {
-  __shared__ int x_rows[kTileRows];
-  __shared__ alignas(kVectorBytes) __half2 factors[kShifts ? kTileRows : 1];
+__global__ void __launch_bounds__(StagedTile::kThreads, kShifts ? 3 : 4)
+    transpose_kernel(const __grid_constant__ TransposeFp8Args args) {
+  __shared__ StagedTile tile;
+  __shared__ alignas(kVectorBytes) __half2 factors[kShifts ? StagedTile::kRows : 1];
   pdl_wait();
-  // Last tile first, since what was written last is still in L2.
-  const unsigned block = gridDim.x - 1 - blockIdx.x, down = args.squares, across = gridDim.x / down;
-  const int square = goes_down ? block % down : block / across;
-  const int first_column = (goes_down ? block / down : block % across) * kTileColumns;
-  const int group = group_of_square(args.extents, args.groups, square);
-  const GroupExtent extent = args.extents[group];
-  const int first_row = (square - extent.first_square) * kTileRows, rows = extent.rows - first_row;
-  if (rows <= 0) return;
-
-  const int exponent = kShifts ? args.group_exponents[group] : 0;
-  const int own_row = extent.first_row + first_row + threadIdx.x;
-  const bool exists = threadIdx.x < rows;
-  x_rows[threadIdx.x] = !exists ? -1 : args.x_row_of_row ? args.x_row_of_row[own_row] : own_row;
-  if constexpr (kShifts)
-    factors[threadIdx.x] =
-        __float2half2_rn(exists ? quantize::shift_factor(args.exponents[own_row] - exponent) : 0);
-  if (first_row == 0) {
-    const float scale = exponent == kNanExponent ? quantize::kQuietNan : ldexpf(1.0f, exponent);
-    const int end = min(first_column + kTileColumns, args.columns);
-    for (int column = first_column + threadIdx.x; column < end; column += kTransposeThreads)
-      args.scale[int64_t{group} * args.columns + column] = scale;
+  const SquarePlace place(args.extents, args.groups, args.squares, block_from_the_end(), args.x_row_of_row);
+  if (place.rows() <= 0) return;
+  const int first_column = place.across * kTileColumns, own = threadIdx.x;
+  tile.load<uint8_t>(args.x, args.x_row_of_row, place, first_column, args.columns);
+  const int exponent = kShifts ? args.group_exponents[place.group] : 0;
+  if (kShifts && own < StagedTile::kRows) {
+    factors[own] = __float2half2_rn(
+        own < place.rows() ? quantize::shift_factor(args.exponents[place.row(own)] - exponent) : 0);
   }
-  __syncthreads();
+  if (place.first_row == 0 && first_column + own < args.columns) {
+    args.scale[int64_t{place.group} * args.columns + first_column + own] =
+        exponent == kNanExponent ? quantize::kQuietNan : ldexpf(1.0f, exponent);
+  }
+  StagedTile::wait();
 
-  // A warp is 8 patches down and 4 across, so it stores whole lines of the cache.
-  const int lane = threadIdx.x % kWarp, row = lane / 4 * kPatchSide;
-  const int column = first_column + (threadIdx.x / kWarp * 4 + lane % 4) * kPatchSide;
-  if (column >= args.columns || first_row + row >= round_up(extent.rows, args.alignment)) return;
-  uint4 patch[kPatchSide];
-  const auto load = [&](int columns) {
+  const int row = Strip::first_row(), column = first_column + Strip::first_byte();
+  if (column >= args.columns || place.first_row + row >= round_up(place.extent.rows, args.alignment)) return;
+  Strip strip = tile.strip();
+  auto& rows = strip.rows;
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i)
-      patch[i] = x_rows[row + i] < 0 ? uint4{} : load_fp8_vector(args.x, x_rows[row + i], column, columns);
-  };
-  // With the test outside the loop, all of a thread's loads are in flight together.
-  column + kPatchSide <= args.columns ? load(column + kPatchSide) : load(args.columns);
-
+  for (int i = 0; kShifts && i < Strip::kRows; ++i)
+    rows[i] = {quantize::shift_word(rows[i].x, factors[row + i]),
+               quantize::shift_word(rows[i].y, factors[row + i])};
   uint8_t* target = static_cast<uint8_t*>(args.transposed.data) + column * args.transposed.row_stride +
-                    extent.first_column + first_row + row;
+                    place.transposed_column() + row;
   const auto store = [&](int first, auto word) {
 #pragma unroll
-    for (int i = 0; kShifts && i < kPatchSide; ++i)
-      patch[i].*word = quantize::shift_word(patch[i].*word, factors[row + i]);
-#pragma unroll
-    for (int i = 0; i < kPatchSide; i += 4)
-      transpose_words(patch[i].*word, patch[i + 1].*word, patch[i + 2].*word, patch[i + 3].*word);
+    for (int i = 0; i < Strip::kRows; i += 4)
+      transpose_words(rows[i].*word, rows[i + 1].*word, rows[i + 2].*word, rows[i + 3].*word);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (column + first + i >= args.columns) continue;
       *reinterpret_cast<uint4*>(target + (first + i) * args.transposed.row_stride) = {
-          patch[i].*word, patch[4 + i].*word, patch[8 + i].*word, patch[12 + i].*word};
+          rows[i].*word, rows[4 + i].*word, rows[8 + i].*word, rows[12 + i].*word};
     }
   };
-  store(0, &uint4::x), store(4, &uint4::y), store(8, &uint4::z), store(12, &uint4::w);
+  store(0, &uint2::x), store(4, &uint2::y);
 }
 
 }  // namespace backward
@@ -103,10 +80,8 @@ __global__ void __launch_bounds__(kTransposeThreads, kShifts ? 4 : 5)
 void transpose_fp8(const TransposeFp8Args& args, cudaStream_t stream) {
   using namespace backward;
   if (args.exponents) launch(group_exponents_kernel, {args.groups, kExponentThreads}, stream, args);
-  // Gathered rows are each read several times. Going down the tiles first keeps what they read in L2.
   launch(args.exponents ? transpose_kernel<true> : transpose_kernel<false>,
-         {int64_t{args.squares} * ceil_div(args.columns, kTileColumns), kTransposeThreads}, stream, args,
-         args.x_row_of_row != nullptr);
+         {int64_t{args.squares} * ceil_div(args.columns, kTileColumns), StagedTile::kThreads}, stream, args);
 }
 
 }  // namespace g8

@@ -17,11 +17,8 @@ class Elements {
     for (uint32_t& word : words_) word = 0;
     if (count >= kCount && is_aligned(source, 0)) {
 #pragma unroll
-      for (int i = 0; i < sizeof(words_) / kVectorBytes; ++i) {
-        const uint4 loaded = reinterpret_cast<const uint4*>(source)[i];
-        words_[4 * i] = loaded.x, words_[4 * i + 1] = loaded.y;
-        words_[4 * i + 2] = loaded.z, words_[4 * i + 3] = loaded.w;
-      }
+      for (int i = 0; i < sizeof(words_) / kVectorBytes; ++i)
+        set_vector(i, reinterpret_cast<const uint4*>(source)[i]);
     } else if (count > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -44,6 +41,11 @@ class Elements {
 
   __device__ __forceinline__ uint4 vector(int i) const {
     return {words_[4 * i], words_[4 * i + 1], words_[4 * i + 2], words_[4 * i + 3]};
+  }
+
+  __device__ __forceinline__ void set_vector(int i, uint4 vector) {
+    words_[4 * i] = vector.x, words_[4 * i + 1] = vector.y;
+    words_[4 * i + 2] = vector.z, words_[4 * i + 3] = vector.w;
   }
 
   // Makes the compiler widen them again, where it would keep the floats and run out of registers.

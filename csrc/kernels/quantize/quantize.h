@@ -81,6 +81,11 @@ struct Prequantized {
   int block_columns;
 };
 
+struct QuantizedView {
+  OutputView data;
+  OutputFactors scale;
+};
+
 struct TransposeArgs {
   InputView x;
   Dtype dtype;
@@ -106,6 +111,10 @@ struct TransposeArgs {
 
 // Quantizes the groups' rows, and also their transposes, each zero-padded to `alignment` columns.
 void quantize_transposed(const TransposeArgs& args, cudaStream_t stream);
+
+// A faster kernel for some of those calls, to which quantize_transposed hands them.
+bool suits_block_columns(const TransposeArgs& args);
+void quantize_block_columns(const TransposeArgs& args, cudaStream_t stream);
 
 struct FoldArgs {
   InputView data;  // 16-byte aligned rows, as are the folded ones

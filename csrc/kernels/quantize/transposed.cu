@@ -2,7 +2,7 @@
 // 8x8 patch of that, so the transposition happens in registers.
 //
 // Lines are a square's 128 rows and then its 128 columns; thread i looks after the scale of line i.
-#include "kernels/common/groups.cuh"
+#include "kernels/common/square_place.cuh"
 #include "kernels/quantize/scales.cuh"
 
 namespace g8 {
@@ -12,32 +12,19 @@ constexpr int kSquare = kBlockwiseBlock;
 constexpr int kPatch = 8;
 constexpr int kLines = 2 * kSquare;
 
-struct Square {
-  int group;
-  GroupExtent extent;
-  int first_row;  // within the group; the square is idle if that is past its end
+struct Square : SquarePlace {
   int first_column;
   int patch_row;  // the thread's, within the square
   int patch_column;
 
-  __device__ Square(const TransposeArgs& args, unsigned block) {
-    const unsigned across = ceil_div(args.columns, kSquare);
-    const unsigned down = args.squares;
-    // Gathered rows are each read several times. Going down the squares first keeps what they read in L2.
-    const bool goes_down = args.x_row_of_row && !args.data.data;
-    const int index = goes_down ? block % down : block / across, lane = threadIdx.x % kWarp,
-              warp = threadIdx.x / kWarp;
-    group = group_of_square(args.extents, args.groups, index);
-    extent = args.extents[group];
-    first_row = (index - extent.first_square) * kSquare;
-    first_column = (goes_down ? block / down : block % across) * kSquare;
+  __device__ Square(const TransposeArgs& args, unsigned block)
+      : SquarePlace(args.extents, args.groups, args.squares, block, args.x_row_of_row && !args.data.data) {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    first_column = across * kSquare;
     // A warp is 8 patches down and 4 across, so that both orientations are stored in whole sectors.
     patch_row = (warp / 4 * 8 + lane / 4) * kPatch;
     patch_column = (warp % 4 * 4 + lane % 4) * kPatch;
   }
-
-  __device__ int rows() const { return extent.rows - first_row; }
-  __device__ int row(int offset) const { return extent.first_row + first_row + offset; }
 };
 
 // A row of a patch that is in FP8 already, as a frozen weight is.
@@ -244,15 +231,13 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
     transposed_kernel(const __grid_constant__ TransposeArgs args) {
   __shared__ uint32_t factors[kLines];
   pdl_wait();
-  // Last square first: what a pass before this one read or wrote last is still in L2.
-  const Square square(args, gridDim.x - 1 - blockIdx.x);
+  const Square square(args, block_from_the_end());
   if (square.rows() <= 0) return;
   const Line line(args, square);
   uint32_t amax = args.column_amax && line.exists ? *line.amax(args, square) : 0;
   Patch<Element> patch(args, square);
   const OutputFactors& scales = line.is_column ? args.transposed_scale : args.scale;
-  const int block =
-      (line.is_column ? square.extent.first_column + square.first_row : square.first_column) / kSquare;
+  const int block = (line.is_column ? square.transposed_column() : square.first_column) / kSquare;
 
   if (args.form != TransposedForm::kMx) {
     const bool is_local = !kMx && !args.column_amax;
@@ -286,6 +271,7 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
 
 void quantize_transposed(const TransposeArgs& args, cudaStream_t stream) {
   using namespace quantize;
+  if (suits_block_columns(args)) return quantize_block_columns(args, stream);
   const LaunchShape shape{int64_t{args.squares} * ceil_div(args.columns, kSquare), kLines};
   const bool by_mx = args.form == TransposedForm::kMx || args.form == TransposedForm::kFolded;
   const auto launch_for = [&](auto element) {

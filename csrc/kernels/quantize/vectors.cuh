@@ -14,6 +14,14 @@ inline constexpr int kVectorsPerThread = 2;
 struct Vector {
   float values[kVector];
 
+  template <class Element>
+  __device__ __forceinline__ static Vector of(const Elements<Element, kVector>& elements) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) result.values[i] = elements[i];
+    return result;
+  }
+
   template <class Function>
   __device__ __forceinline__ void apply(Function function) {
 #pragma unroll
@@ -35,6 +43,14 @@ struct Vector {
     };
     return {word(0), word(4), word(8), word(12)};
   }
+
+  // The first eight, or the last.
+  __device__ __forceinline__ uint4 to_bfloat16(int half) const {
+    const auto word = [&](int i) {
+      return pack<__nv_bfloat16>({values[8 * half + i], values[8 * half + i + 1]});
+    };
+    return {word(0), word(2), word(4), word(6)};
+  }
 };
 
 // Whether a gate has a limit or a bias to apply.
@@ -45,7 +61,14 @@ G8_HOST_DEVICE bool clamps(const Activation& activation) {
 // The raw input behind one Vector. Loading is apart from converting, so that a thread's loads overlap.
 template <class Element, bool kGated>
 class Input {
+  using Part = Elements<Element, kVector>;
+
  public:
+  Input() = default;
+  // A gated input that has been read already.
+  __device__ __forceinline__ Input(const Part& first, const Part& second)
+      : parts_{first, second}, present_(true) {}
+
   // Elements outside the tensor read as zero, which every activation leaves at zero.
   __device__ __forceinline__ void load(const QuantizeArgs& args, int row, int column, bool row_exists) {
     const int count = row_exists ? args.columns - column : 0;
@@ -63,7 +86,7 @@ class Input {
   }
 
   // An ungated input as it is.
-  __device__ __forceinline__ Vector widen() const { return widen(parts_[0]); }
+  __device__ __forceinline__ Vector widen() const { return Vector::of(parts_[0]); }
 
   // A gated input as it is.
   __device__ __forceinline__ void split(GateLayout layout, Vector& gate, Vector& up) const {
@@ -74,7 +97,7 @@ class Input {
         gate.values[i] = part[2 * i % kVector], up.values[i] = part[2 * i % kVector + 1];
       }
     } else {
-      gate = widen(parts_[0]), up = widen(parts_[1]);
+      gate = Vector::of(parts_[0]), up = Vector::of(parts_[1]);
     }
   }
 
@@ -103,15 +126,6 @@ class Input {
   __device__ __forceinline__ void forget_floats() { parts_[0].forget_floats(); }
 
  private:
-  using Part = Elements<Element, kVector>;
-
-  __device__ __forceinline__ static Vector widen(const Part& part) {
-    Vector result;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) result.values[i] = part[i];
-    return result;
-  }
-
   // Only a gate may take kGeluTanh, and only an ungated input kRelu2.
   __device__ __forceinline__ static void apply_function(Vector& vector, const Activation& activation) {
     const ActivationFunction function = activation.function;

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from .. import _ops
 from .._formats.gates import ActivationOptions
 from .._formats.recipe import Recipe
 from .._formats.table import PER_ROW, format_of
-from .._linear.operands import fp8_activation, fp8_both_ways
+from .._linear.operands import fp8_activation, fp8_both_ways, row_count, transposed_length
 from .._linear.projection import INPUTS, SAVED, Layout, Projection
 from .._ops.autograd import Tensors
+from .._portable.activation import GATE_BLOCK, ActivationGradients
 from .permute import weighted_rows
 from .rows import Rows, find_rows, fp8_activated
 
@@ -30,6 +31,16 @@ class _Wanted:
         self.up, self.up_bias = any(self.ups), any(self.up_biases)
         self.down_dgrad = self.x or self.up or self.up_bias or self.routing_weights
         self.hidden = self.down_dgrad or self.down
+
+
+class _HiddenGradients(NamedTuple):
+    """What the activation's backward leaves. Rows that carry scales come with their exponents, not yet transposed."""
+
+    for_dgrads: Sequence[Tensors]  # dh
+    for_wgrad: Tensors  # dh
+    activated: Tensors  # for down's wgrad; one tensor if it is plain
+    dots: Tensor  # the routing weights' gradient, without down's bias
+    bias_grads: dict[int, Tensor | None]  # by up projection
 
 
 def _runs(tensors: Tensors, length: int) -> list[Tensors]:
@@ -65,6 +76,10 @@ class LayerStep:
     def carries_scales(self) -> bool:
         """Whether wgrad reads rows that are quantized once, each pair's scales being carried by one of the two."""
         return not self.has_blocks and not self.recipe.wgrad_bf16
+
+    @property
+    def has_one_dgrad(self) -> bool:
+        return len(self.projections) == 2 or self.shares_dgrad
 
     @property
     def gradient_recipe(self) -> Recipe:
@@ -122,46 +137,82 @@ class LayerStep:
         else:
             da = hidden.new_zeros(self.inner, dtype=torch.bfloat16).expand(*hidden.shape[:-1], -1)
 
-        carried = (x[1], dy[1]) if self.carries_scales else (None, None)
-        with_fp8 = carried[0] is not None or (wants.x and not self.has_blocks)
-        with_plain = wants.up_bias or (wants.x and self.has_blocks) or (wants.up and not self.carries_scales)
-        options = (rows.slot_of_row, rows.fp8_row_of_row, *carried, with_fp8, with_plain, wants.down, *self.activation)
-        *dh_fp8, exponents, dh, activated, activated_exponents, d_weights = _ops.activation_backward(
-            hidden, da, rows.offs, rows.sizes, weights, *options
-        )
-        del da, hidden
+        if self._fuses_gate(hidden, wants):
+            step = self._gate_gradients(hidden, da, weights, rows, wants)
+            del da, hidden
+        else:
+            results = self._differentiate(hidden, da, weights, (x[1], dy[1]), rows, wants)
+            del da, hidden
+            step = self._for_gemms(results, rows, wants)
+            del results
         if wants.routing_weights:
-            gradients[1] = self._finish_weights_grad(d_weights, grad, down_bias, rows).to(weights.dtype)
-        for index, up in enumerate(ups):
-            if wants.up_biases[index]:
-                gradients[ups_at[index] + 1] = up.bias_grad(dh.chunk(len(ups), -1)[index], extents)
+            gradients[1] = self._finish_weights_grad(step.dots, grad, down_bias, rows).to(weights.dtype)
+        for index, bias_grad in step.bias_grads.items():
+            gradients[ups_at[index] + 1] = bias_grad
+        dh_for_dgrads, dh_for_wgrad, activated = step.for_dgrads, step.for_wgrad, step.activated
+        del step
 
         # Dgrad goes before the weights' gradients are allocated, which keeps the peak of memory low.
-        dh_for_wgrad: Tensors = [dh] if recipe.wgrad_bf16 else []
-        has_one_dgrad = len(ups) == 1 or self.shares_dgrad
-        if self.has_blocks and wants.up and not recipe.wgrad_bf16:
-            (*dh_fp8,), dh_for_wgrad = fp8_both_ways(dh, extents, recipe, wants.x and has_one_dgrad)
-        elif self.has_blocks and wants.x and has_one_dgrad:
-            (*dh_fp8,) = fp8_activation(dh, recipe, rows.offs, rows.sizes)
-        operands = [dh_fp8] if has_one_dgrad else self._halves(dh_fp8, dh, rows) if wants.x else []
-        del dh
         if wants.x:
-            gradients[0] = self._dgrad(grad, rows, operands, for_dgrads)
+            gradients[0] = self._dgrad(grad, rows, dh_for_dgrads, for_dgrads)
+        del dh_for_dgrads
         if wants.up and self.carries_scales:
-            dh_for_wgrad = rows.transpose(dh_fp8[0], recipe, exponents)
-        del operands, dh_fp8
+            dh_for_wgrad = rows.transpose(dh_for_wgrad[0], recipe, dh_for_wgrad[1])
 
         if wants.down:
-            a_for_wgrad = self._activated_for_wgrad(activated, activated_exponents, rows)
-            del activated
-            gradients[down_at] = down.wgrad(self._for_wgrad(dy, rows), a_for_wgrad, extents, count)
-            del dy, a_for_wgrad
+            activated = self._activated_for_wgrad(activated, rows)
+            gradients[down_at] = down.wgrad(self._for_wgrad(dy, rows), activated, extents, count)
+            del dy, activated
         x_for_wgrad = self._for_wgrad(x, rows) if wants.up else []
         for index, up in enumerate(ups):
             if wants.ups[index]:
                 own = self._half_for_wgrad(dh_for_wgrad, index)
                 gradients[ups_at[index]] = up.wgrad(own, x_for_wgrad, extents, count)
         return gradients
+
+    def _fuses_gate(self, hidden: Tensor, wants: _Wanted) -> bool:
+        """Whether one kernel makes all the blockwise operands. It keeps no plain dh, which a bias would need."""
+        recipe = self.recipe
+        is_gate_of_blocks = hidden.shape[-1] == 2 * self.inner and self.inner % GATE_BLOCK == 0
+        is_built = recipe.name == "blockwise" and not recipe.wgrad_bf16 and hidden.dtype == torch.bfloat16
+        return is_built and is_gate_of_blocks and self.has_one_dgrad and wants.up and wants.down and not wants.up_bias
+
+    def _gate_gradients(
+        self, hidden: Tensor, da: Tensor, weights: Tensor | None, rows: Rows, wants: _Wanted
+    ) -> _HiddenGradients:
+        length = transposed_length(row_count(hidden), rows.extents, self.recipe)
+        *fp8, dots = _ops.gate_backward_blockwise(
+            hidden, da, rows.extents, weights, rows.slot_of_row, length, wants.x, *self.activation
+        )
+        dots = dots if weights is None else dots.sum(0).view(weights.shape)
+        return _HiddenGradients([fp8[:2]], fp8[2:4], fp8[4:], dots, {})
+
+    def _differentiate(
+        self, hidden: Tensor, da: Tensor, weights: Tensor | None, scales: Tensors, rows: Rows, wants: _Wanted
+    ) -> ActivationGradients:
+        """`scales` are those of x and dy."""
+        carried = scales if self.carries_scales else (None, None)
+        with_fp8 = carried[0] is not None or (wants.x and not self.has_blocks)
+        with_plain = wants.up_bias or (wants.x and self.has_blocks) or (wants.up and not self.carries_scales)
+        options = (rows.slot_of_row, rows.fp8_row_of_row, *carried, with_fp8, with_plain, wants.down, *self.activation)
+        return ActivationGradients(*_ops.activation_backward(hidden, da, rows.offs, rows.sizes, weights, *options))
+
+    def _for_gemms(self, results: ActivationGradients, rows: Rows, wants: _Wanted) -> _HiddenGradients:
+        recipe, ups, dh = self.recipe, self.projections[1:], results.plain
+        bias_grads = {
+            index: up.bias_grad(dh.chunk(len(ups), -1)[index], rows.extents)
+            for index, up in enumerate(ups)
+            if wants.up_biases[index]
+        }
+        fp8: Tensors = results.data, results.scale
+        for_wgrad: Tensors = [dh] if recipe.wgrad_bf16 else [results.data, results.exponents]
+        if self.has_blocks and wants.up and not recipe.wgrad_bf16:
+            fp8, for_wgrad = fp8_both_ways(dh, rows.extents, recipe, wants.x and self.has_one_dgrad)
+        elif self.has_blocks and wants.x and self.has_one_dgrad:
+            fp8 = fp8_activation(dh, recipe, rows.offs, rows.sizes)
+        for_dgrads = [fp8] if self.has_one_dgrad else self._halves(fp8, dh, rows) if wants.x else []
+        activated = [results.activated, results.activated_exponents] if self.carries_scales else [results.activated]
+        return _HiddenGradients(for_dgrads, for_wgrad if wants.up else [], activated, results.weight_grads, bias_grads)
 
     def _prepare(self, x: Tensor, rows: Rows, for_gemm: bool) -> tuple[Tensors | None, Tensors]:
         """For x or dy: its FP8 form, if that is asked for and comes free; and what `_for_wgrad` starts from."""
@@ -183,10 +234,12 @@ class LayerStep:
             return fp8_both_ways(data, rows.extents, self.recipe, False, rows.token_of_row)[1]
         return prepared
 
-    def _activated_for_wgrad(self, activated: Tensor, exponents: Tensor, rows: Rows) -> Tensors:
+    def _activated_for_wgrad(self, activated: Tensors, rows: Rows) -> Tensors:
         if self.carries_scales:
-            return rows.transpose(activated, self.recipe, exponents)
-        return [activated] if self.recipe.wgrad_bf16 else fp8_both_ways(activated, rows.extents, self.recipe, False)[1]
+            return rows.transpose(activated[0], self.recipe, activated[1])
+        if self.recipe.wgrad_bf16 or len(activated) > 1:
+            return activated
+        return fp8_both_ways(activated[0], rows.extents, self.recipe, False)[1]
 
     def _half_for_wgrad(self, dh: Tensors, index: int) -> Tensors:
         """Gate's part or up's, if they are apart."""

@@ -21,6 +21,7 @@ group_extents = torch.ops.grouped_fp8._group_extents.default
 quantize_transposed = torch.ops.grouped_fp8._quantize_transposed.default
 quantize_trainable = torch.ops.grouped_fp8._quantize_trainable.default
 activation_backward = torch.ops.grouped_fp8._activation_backward.default
+gate_backward_blockwise = torch.ops.grouped_fp8._gate_backward_blockwise.default
 transpose_fp8 = torch.ops.grouped_fp8._transpose_fp8.default
 wgrad_gemm = torch.ops.grouped_fp8._wgrad_gemm.default
 wgrad_gemm_bf16 = torch.ops.grouped_fp8._wgrad_gemm_bf16.default

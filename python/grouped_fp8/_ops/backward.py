@@ -77,6 +77,35 @@ def _(
 
 
 @define(
+    "_gate_backward_blockwise(Tensor hidden, Tensor grad, Tensor extents, Tensor? weights, Tensor? slot_of_row, "
+    "SymInt padded_rows, bool with_rows, str activation, str? gate, float alpha, float? limit, float up_bias) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    backward.gate_backward_blockwise,
+)
+def _(
+    hidden: Tensor,
+    grad: Tensor,
+    extents: Tensor,
+    weights: Tensor | None,
+    slot_of_row: Tensor | None,
+    padded_rows: int,
+    with_rows: bool,
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    """`_activation_backward` and `_quantize_transposed` in one, for a bfloat16 gate whose width is whole blocks.
+
+    It gives data and scales of hidden's gradient, of that transposed, and of the activation's result transposed.
+    Last come the weights' gradients, in parts to add up along the first dimension.
+    """
+    options = (hidden.device, extents.shape[0], "blockwise", False, padded_rows)
+    return (
+        *empty_transposed(hidden.shape, *options, with_rows),
+        *empty_transposed(grad.shape, *options, False)[2:],
+        activation.empty_dots(grad, weights),
+    )
+
+
+@define(
     "_transpose_fp8(Tensor x, Tensor extents, int alignment, SymInt padded_rows, Tensor? exponents, "
     "Tensor? x_row_of_row) -> (Tensor, Tensor)",
     backward.transpose_fp8,

@@ -1,7 +1,7 @@
 """The gradient of an expert layer's activation, with what the GEMMs on either side of it need."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .groups import row_groups
 from .quantize import float_scale, store
 
 NAN_EXPONENT = 1 << 20
+GATE_BLOCK = 128  # the columns that `_gate_backward_blockwise` takes at a time
 
 
 class ActivationGradients(NamedTuple):
@@ -50,6 +51,11 @@ def empty_gradients(
         hidden.new_empty(rows(dy_scale is not None), dtype=torch.int32),
         hidden.new_empty((0,) if weights is None else weights.shape, dtype=torch.float32),
     )
+
+
+def empty_dots(grad: Tensor, weights: Tensor | None) -> Tensor:
+    """For `_gate_backward_blockwise`'s last result."""
+    return grad.new_empty(grad.shape[-1] // GATE_BLOCK, 0 if weights is None else weights.numel(), dtype=torch.float32)
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
@@ -92,6 +98,37 @@ def _store_carrying(data: Tensor, exponents: Tensor, rows: Tensor, other_scale: 
     return factor
 
 
+def _of_rows(values: Tensor, index: Tensor | None, used: Tensor) -> Tensor:
+    return (values if index is None else values.flatten()[index]).float().where(used, 1)
+
+
+def weighted_gradients(
+    hidden: Tensor,
+    grad: Tensor,
+    used: Tensor,
+    weights: Tensor | None,
+    slot_of_row: Tensor | None,
+    weight_grads: Tensor,
+    options: tuple[Any, ...],
+) -> tuple[Tensor, Tensor]:
+    """The activation's result and its input's gradient, each times the row's weight. It fills `weight_grads`."""
+    name, gate, alpha, limit, up_bias = options
+    function = ACTIVATIONS.get(name)
+    if gate is not None:
+        function = Gate(name, alpha=alpha, limit=limit, up_bias=up_bias, interleaved=gate == "interleaved")
+    hidden, grad = (each.float().where(used[..., None], 0) for each in (hidden, grad))
+    activated, hidden_grad = _differentiate(hidden, grad, function if isinstance(function, Gate) else name)
+    if weights is None:
+        return activated, hidden_grad
+    dots = (activated * grad).sum(-1).flatten()
+    if slot_of_row is None:
+        weight_grads.view(-1).copy_(dots)
+    else:
+        weight_grads.zero_().view(-1).index_add_(0, slot_of_row.clamp_min(0), dots)  # unused rows add 0
+    weight = _of_rows(weights, slot_of_row, used)[..., None]
+    return activated * weight, hidden_grad * weight
+
+
 def backward(
     hidden: Tensor,
     grad: Tensor,
@@ -115,25 +152,10 @@ def backward(
     rows = hidden.shape[:-1]
     used = row_groups("experts", hidden, offs, sizes).locate(math.prod(rows))[2].view(rows)
 
-    def of_rows(values: Tensor, index: Tensor | None) -> Tensor:
-        return (values if index is None else values.flatten()[index]).float().where(used, 1)
-
-    function = ACTIVATIONS.get(activation)
-    if gate is not None:
-        function = Gate(activation, alpha=alpha, limit=limit, up_bias=up_bias, interleaved=gate == "interleaved")  # type: ignore[arg-type]
-    hidden, grad = (each.float().where(used[..., None], 0) for each in (hidden, grad))
-    activated, hidden_grad = _differentiate(hidden, grad, function if isinstance(function, Gate) else activation)
-    if weights is not None:
-        dots = (activated * grad).sum(-1)
-        if slot_of_row is None:
-            results.weight_grads.copy_(dots)
-        else:
-            results.weight_grads.zero_().view(-1).index_add_(0, slot_of_row.clamp_min(0), dots)  # unused rows add 0
-        weight = of_rows(weights, slot_of_row)[..., None]
-        activated, hidden_grad = activated * weight, hidden_grad * weight
-
+    options = (activation, gate, alpha, limit, up_bias)
+    activated, hidden_grad = weighted_gradients(hidden, grad, used, weights, slot_of_row, results.weight_grads, options)
     if x_scale is not None:
-        factor = _store_carrying(results.data, results.exponents, hidden_grad, of_rows(x_scale, token_of_row))
+        factor = _store_carrying(results.data, results.exponents, hidden_grad, _of_rows(x_scale, token_of_row, used))
         results.scale.copy_(factor.reciprocal())
     elif with_fp8:
         scale = float_scale(hidden_grad.abs().amax(-1))
@@ -141,7 +163,9 @@ def backward(
     if with_plain:
         results.plain.copy_(hidden_grad)
     if dy_scale is not None:
-        _store_carrying(results.activated, results.activated_exponents, activated, of_rows(dy_scale, token_of_row))
+        _store_carrying(
+            results.activated, results.activated_exponents, activated, _of_rows(dy_scale, token_of_row, used)
+        )
     elif with_activated:
         results.activated.copy_(activated)
     return tuple(results)

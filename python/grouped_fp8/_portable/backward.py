@@ -1,6 +1,7 @@
 """The backward pass's private operators."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from .._formats.scales import dequantize, e8m0_to_float, spread
 from .._formats.storage import empty_transposed
 from .._formats.table import format_of
-from .activation import NAN_EXPONENT, power_of_two
+from .activation import GATE_BLOCK, NAN_EXPONENT, empty_dots, power_of_two, weighted_gradients
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
 
@@ -91,6 +92,27 @@ def quantize_transposed(
             scale = scale.repeat_interleave(format.block_rows, 0)[: len(data)]
         results[2].copy_(data), results[3].copy_(scale)
     return results
+
+
+def gate_backward_blockwise(
+    hidden: Tensor,
+    grad: Tensor,
+    extents: Tensor,
+    weights: Tensor | None,
+    slot_of_row: Tensor | None,
+    padded_rows: int,
+    with_rows: bool,
+    *activation: Any,
+) -> tuple[Tensor, ...]:
+    used = _rows_and_columns(extents)[0].locate(hidden.shape[:-1].numel())[2].view(hidden.shape[:-1])
+    dots = empty_dots(grad, weights).zero_()
+    activated, hidden_grad = weighted_gradients(hidden, grad, used, weights, slot_of_row, dots[0], activation)
+    options = (extents, "blockwise", None, False, GATE_BLOCK, padded_rows, False)
+    return (
+        *quantize_transposed(hidden_grad.bfloat16(), *options, with_rows),
+        *quantize_transposed(activated.bfloat16(), *options, False)[2:],
+        dots,
+    )
 
 
 def transpose_fp8(

@@ -37,6 +37,10 @@ def recorded_calls(device):
             leaves = [each.detach().requires_grad_() for each in (x, w_up, weights, w_up[..., 0], w_down[..., 0])]
             frozen, biases = g8.quantize_weight(w_down, recipe), {"bias_up": leaves[3], "bias_down": leaves[4]}
             g8.moe(*leaves[:2], frozen, ids, leaves[2], **biases, **options).sum().backward()
+        in_blocks = problem(device, 9, 3, 2, 200, 128, dtype=torch.bfloat16)
+        g8.moe(
+            *(each.requires_grad_(each.is_floating_point()) for each in in_blocks), recipe="blockwise"
+        ).sum().backward()
         g8.grouped_linear(x, w_up, offs, out=x.new_empty(9, 80))
         packed = g8.quantize_weight(w_up[..., :64], "mxfp4")
         g8.grouped_linear(x[:, :64].detach().requires_grad_(), packed, offs).sum().backward()
