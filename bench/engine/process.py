@@ -56,6 +56,7 @@ def _serve(pipe: Connection, folder: Path, backend: str, is_compiled: bool) -> N
         enable_prefix_caching=False,
         gpu_memory_utilization=0.1,
         kv_cache_memory_bytes=2**30,
+        kernel_config={"enable_jit_warmup": False},  # it compiles samplers that no load here uses
         compilation_config={"cudagraph_capture_sizes": list(BATCHES), **compilation},
         worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     )

@@ -42,6 +42,7 @@ if __name__ == "__main__":
         gpu_memory_utilization=0.03,
         kv_cache_memory_bytes=1 << 26,
         enable_prefix_caching=False,
+        kernel_config={"enable_jit_warmup": False},  # it compiles samplers that are not used here
         **json.loads(options),
     )
     print("RESULT", json.dumps({"experts": llm.apply_model(experts_of)[0], **log_probabilities(llm)}), flush=True)
