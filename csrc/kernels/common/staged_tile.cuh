@@ -2,6 +2,7 @@
 // lines of the cache.
 #pragma once
 
+#include "kernels/common/fp8_rows.cuh"
 #include "kernels/common/square_place.cuh"
 
 namespace g8 {
@@ -35,15 +36,23 @@ class StagedTile {
     constexpr int kPerVector = kVectorBytes / sizeof(Element), kStep = kThreads / kVectors;
     const int index = threadIdx.x % kVectors, first = threadIdx.x / kVectors;
     const int column = first_column + index * kPerVector;
-    const int bytes = min(columns - column, kPerVector) * static_cast<int>(sizeof(Element));
+    const auto x_row_of = [&](int row) {
+      return row >= place.rows() ? -1 : x_row_of_row ? x_row_of_row[place.row(row)] : place.row(row);
+    };
+    if (column + kPerVector > columns) {  // cp.async reads whole vectors, which could pass the tensor's end
+      constexpr int kSize = sizeof(Element);
+#pragma unroll 1
+      for (int row = first; row < kRows; row += kStep) {
+        const int x_row = column < columns ? x_row_of(row) : -1;
+        vector(row, index) = x_row < 0 ? uint4{}
+                                       : load_fp8_vector({x.data, x.row_stride * kSize}, x_row,
+                                                         column * kSize, columns * kSize);
+      }
+      return;
+    }
     int x_rows[kRows / kStep];
 #pragma unroll
-    for (int i = 0; i < kRows / kStep; ++i) {
-      const int row = place.row(first + i * kStep);
-      x_rows[i] = first + i * kStep >= place.rows() || bytes <= 0 ? -1
-                  : x_row_of_row                                  ? x_row_of_row[row]
-                                                                  : row;
-    }
+    for (int i = 0; i < kRows / kStep; ++i) x_rows[i] = x_row_of(first + i * kStep);
 #pragma unroll
     for (int i = 0; i < kRows / kStep; ++i) {
       uint4& target = vector(first + i * kStep, index);
@@ -52,9 +61,9 @@ class StagedTile {
         continue;
       }
       const Element* source = static_cast<const Element*>(x.data) + x_rows[i] * x.row_stride + column;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
                        static_cast<uint32_t>(__cvta_generic_to_shared(&target))),
-                   "l"(source), "r"(bytes)
+                   "l"(source)
                    : "memory");
     }
   }

@@ -87,11 +87,13 @@ def test_it_compiles_and_takes_gate_and_up_apart(device):
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize("columns", [3, 128, 301])
 def test_transposed_blocks_have_the_bits_of_the_cpus(columns, gathers, is_weight):
+    """The storage ends with the last row, so the sanitizer sees a read past that."""
     source, offs = varied(sum(SIZES), 304, device="cpu", dtype=torch.bfloat16), offsets(SIZES, "cpu")
     index = torch.randint(len(source), (len(source),), dtype=torch.int32)
     results = []
     for device in ("cpu", "cuda"):
-        x = source.to(device)[:, :columns]
+        x = torch.empty_strided((len(source), columns), (304, 1), dtype=source.dtype, device=device)
+        x.copy_(source[:, :columns])
         extents = ops._group_extents(x, offs.to(device), None, 128)
         options = ("blockwise", None, False, 128, 640, is_weight, False, None, None, None)
         results.append(ops._quantize_transposed(x, extents, *options, index.to(device) if gathers else None)[2:])

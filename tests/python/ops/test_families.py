@@ -60,6 +60,14 @@ def test_expert_layer(recipe):
 
 
 @pytest.mark.sanitized
+def test_a_blockwise_gate_of_whole_blocks():
+    x, w_up, w_down = randn(380, 40), randn(4, 256, 40) / 8, randn(4, 40, 128).requires_grad_()
+    g8.experts(x, w_up.requires_grad_(), w_down, offsets(SIZES, "cuda"), recipe="blockwise").backward(x)
+    gate, up = product(x, w_up, SIZES)[3:304].chunk(2, 1)
+    assert relative_error(w_down.grad[2], x[3:304].double().T @ (torch.nn.functional.silu(gate) * up)) < 0.1
+
+
+@pytest.mark.sanitized
 @pytest.mark.parametrize("config", ["sm90_64x64", "sm90_128x256"])
 @pytest.mark.parametrize("name", ["rowwise", "blockwise"])
 def test_a_layer_that_gathers(name, config):
@@ -166,6 +174,7 @@ def test_these_launch_every_kernel():
             test_quantizers(recipe.name, 70)
         test_training_step("mxfp8", g8.configs()[-1])
         test_a_layer_that_gathers("rowwise", "sm90_64x64")
+        test_a_blockwise_gate_of_whole_blocks()
         test_mxfp4(3, None)
         test_an_mxfp4_layer(2, None)
         test_layouts()
