@@ -194,9 +194,7 @@ void activation_backward(const ActivationGradArgs& args, cudaStream_t stream) {
   const int lanes = row_lanes(ceil_div(args.hidden.columns, passes), 1);
   const int rows_per_block = lanes > kWarp ? 1 : kMinRowThreads / lanes;
   const UsedRows rows(args.hidden.groups);
-  const LaunchShape shape =
-      rows.launch_shape(ceil_div(rows.slab_rows(), rows_per_block), dim3(lanes, rows_per_block),
-                        kGridOfManyWaves / (lanes * rows_per_block));
+  const LaunchShape shape = rows.shape_for_whole_rows(dim3(lanes, rows_per_block));
   const bool has_plain = args.plain_hidden_grad.data || args.plain_activated.data;
   if (passes == 1 && !has_plain && !clamps(args.hidden.activation) && args.hidden.dtype == Dtype::kBfloat16 &&
       args.hidden.activation.is_gated())

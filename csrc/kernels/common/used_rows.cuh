@@ -10,9 +10,6 @@
 
 namespace g8 {
 
-// Threads. With this many, the last wave of blocks that each take whole rows is a small share of the time.
-inline constexpr int kGridOfManyWaves = 1 << 20;
-
 struct RowRange {
   int first;
   int count;
@@ -38,6 +35,13 @@ class UsedRows {
     LaunchShape shape{std::min(units, most), threads};
     shape.groups = slabs_;
     return shape;
+  }
+
+  // For a kernel whose blocks take `threads.y` whole rows at a time. With many waves of blocks, the last is a
+  // small share of the time. Slabs are often nearly empty, so they get no more blocks than usual.
+  LaunchShape shape_for_whole_rows(dim3 threads) const {
+    const int many_waves = std::min<int>(kManyWavesThreads / (threads.x * threads.y), kManyWavesBlocks);
+    return launch_shape(ceil_div(slab_rows_, threads.y), threads, slabs_ > 1 ? kMaxBlocks : many_waves);
   }
 
   // Stands in for pdl_wait(), and gives the rows of this block's slab. Whole warps call it.
@@ -82,6 +86,7 @@ class UsedRows {
  private:
   // Idle blocks take time to launch, but one full slab among many must not be left to a few.
   static constexpr int kMaxBlocks = 2048, kMinSlabBlocks = 32;
+  static constexpr int kManyWavesThreads = 1 << 20, kManyWavesBlocks = 8192;
   static constexpr int kMaxEarlyBlocks = 512;
 
   __device__ IntegerList values() const { return {groups_.values, groups_.is_int64}; }

@@ -71,9 +71,7 @@ void launch_rows(const QuantizeArgs& args, bool fold_mx, int lanes, cudaStream_t
   const UsedRows rows(args.groups);
   launch(fold_mx ? rows_kernel<Input, true, kLong, kVectors, kLoops>
                  : rows_kernel<Input, false, kLong, kVectors, kLoops>,
-         rows.launch_shape(ceil_div(rows.slab_rows(), rows_per_block), dim3(lanes, rows_per_block),
-                           kGridOfManyWaves / (lanes * rows_per_block)),
-         stream, args, rows);
+         rows.shape_for_whole_rows(dim3(lanes, rows_per_block)), stream, args, rows);
 }
 
 }  // namespace quantize
