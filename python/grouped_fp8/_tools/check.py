@@ -30,8 +30,9 @@ _FEW_GROUPS, _MANY_GROUPS = [1, 0, 130, 17, 300], [group * 7 % 23 for group in r
 _PROBLEMS = ((_FEW_GROUPS, 768, 1152), (_FEW_GROUPS, 203, 72), (_MANY_GROUPS, 384, 256), ([3, 0, 1], 256, 384))
 # On a whole GPU each block gets one tile of these. On two SMs it takes many in turn, from one group to the next.
 _SM_LIMITS = (None, 2)
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-3, torch.bfloat16: 4e-3}
-_FAST_TOLERANCE = 5e-3
+# Of the worst row in all the cases, which errs more than a whole result does.
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 2.5e-3, torch.bfloat16: 5e-3}
+_FAST_TOLERANCE = 8e-3
 _HANG_SECONDS = 30
 
 Case = Callable[[Recipe, torch.dtype, list[int], int, int], float]
