@@ -68,6 +68,7 @@ def _serve(pipe: Connection, folder: Path, backend: str, is_compiled: bool) -> N
     pipe.send((experts, [entry.logprob for step in result.prompt_logprobs[1:] for entry in step.values()]))
     while (load := pipe.recv()) is not None:
         pipe.send(load.counted_tokens / _run(llm, load, vocabulary)[1])
+    llm.llm_engine.engine_core.shutdown()  # or this process would wait for the engine's own forever
 
 
 class Engine:

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -25,9 +26,15 @@ class Kernel(NamedTuple):
 Step = list[tuple[str, float]]  # each kernel's name and microseconds
 
 
+def _in_this_thread() -> AbstractContextManager[None]:
+    """Autograd's own thread may still hold one step's gradients while the next step's memory is measured."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def errors(name: str, contender: Contender, expected: Outcome) -> dict[str, float]:
     """The relative error of the result and of each gradient. Raises if one is too large."""
-    parts = zip(Outcome._fields, contender.outcome(), expected, strict=True)
+    with _in_this_thread():
+        parts = zip(Outcome._fields, contender.outcome(), expected, strict=True)
     return {
         part: round(check(f"{name}'s {part}", found, right, contender.max_error), 4) for part, found, right in parts
     }
@@ -39,7 +46,8 @@ def memory(contender: Contender) -> dict[str, int]:
     before = torch.cuda.memory_allocated()
     result = contender.forward()
     saved = torch.cuda.memory_allocated() - before - result.nbytes
-    contender.backward(result)
+    with _in_this_thread():
+        contender.backward(result)
     return {"saved": saved, "peak": torch.cuda.max_memory_allocated() - before}
 
 

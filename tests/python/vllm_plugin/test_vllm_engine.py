@@ -32,10 +32,10 @@ def serve(folders, **options):
     return [json.loads(line.removeprefix("RESULT")) for line in run.stdout.splitlines() if line.startswith("RESULT")]
 
 
-def serve_side_by_side(folders, *option_sets):
-    """An engine takes a minute or more to start."""
+def serve_side_by_side(*engines):
+    """Each engine is its checkpoints and its options. One takes a minute or more to start."""
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda options: serve(folders, **options), option_sets))
+        return list(pool.map(lambda engine: serve(engine[0], **engine[1]), engines))
 
 
 def distances(result, other):
@@ -45,7 +45,9 @@ def distances(result, other):
 
 
 def check(folders, **options):
-    ours, theirs = serve_side_by_side(folders, OURS | options, options)
+    """vLLM's own backend starts afresh on each checkpoint, because it has hung after reloading tensorwise weights."""
+    ours, *fresh = serve_side_by_side((folders, OURS | options), *(([folder], options) for folder in folders))
+    theirs = [result for (result,) in fresh]
     assert ours[0]["experts"] == ["GroupedFp8Experts"]
     assert "GroupedFp8Experts" not in theirs[0]["experts"]
     apart = [distances(*pair) for pair in zip(ours, theirs, strict=True)]
@@ -70,7 +72,7 @@ def test_online_quantization(tmp_path):
 def test_compilation(tmp_path):
     folders = checkpoints(tmp_path, "rowwise")[:1]
     compilation = {"compilation_config": GRAPHS | {"mode": COMPILATION_MODE}}
-    compiled, eager = serve_side_by_side(folders, OURS | compilation, OURS)
+    compiled, eager = serve_side_by_side((folders, OURS | compilation), (folders, OURS))
     apart = distances(compiled[0], eager[0])
     print("compiling moved", apart)
     assert compiled[0]["experts"] == ["GroupedFp8Experts"] and max(apart) < TOLERANCE
