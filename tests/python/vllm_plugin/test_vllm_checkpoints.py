@@ -43,6 +43,8 @@ def load(tmp_path, monkeypatch):
 
     if DEVICE == "cpu":  # vLLM brings gate and up under one scale with a kernel that only the GPU has
         monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", lambda x, scale: ((x.float() / scale).to(FP8), scale))
+        # With AMX, it would give its dense layers to a kernel that only its CPU build has.
+        monkeypatch.setattr("vllm.model_executor.layers.utils.check_cpu_sgl_kernel", lambda *_: False)
     workspace.init_workspace_manager(torch.device(DEVICE))
     yield load
     workspace.reset_workspace_manager()
