@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/errors.h"
 
@@ -33,8 +34,14 @@ struct torch::stable::detail::ToImpl<g8::bindings::Name> {
   }
 };
 
+// A twin takes a name as the list of its bytes, because that conversion also leaks inside libtorch.
 template <>
-struct torch::stable::detail::FromImpl<g8::bindings::Name> : FromImpl<std::string> {};
+struct torch::stable::detail::FromImpl<g8::bindings::Name> {
+  static StableIValue call(const g8::bindings::Name& name, uint64_t, bool) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(name.data());
+    return from(std::vector<int64_t>(bytes, bytes + name.size()));
+  }
+};
 
 namespace g8::bindings {
 

@@ -4,6 +4,7 @@ The CUDA library registers its own kernels on top. On a GPU that it has none for
 operator's `_portable_` twin. The GEMMs' twins run in Triton where they can.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,20 @@ def _loop_under_vmap(name: str) -> None:
     torch.library.register_vmap(f"grouped_fp8::{name}", loop, lib=LIBRARY)
 
 
+def _define_twin(schema: str, kernel: Callable[..., Any]) -> None:
+    """Its strings arrive as lists of bytes; csrc/bindings/boxing.h says why. No other argument is a list."""
+
+    def decoded(argument: Any) -> Any:
+        return bytes(argument).decode() if isinstance(argument, list) else argument
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        return kernel(*map(decoded, args), **{key: decoded(value) for key, value in kwargs.items()})
+
+    name = LIBRARY.define("_portable_" + re.sub(r"\bstr\b", "int[]", schema))
+    LIBRARY.impl(name, twin, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
 def define(
     schema: str, portable: Callable[..., Any], differentiable: bool = False
 ) -> Callable[[Callable[..., Any]], None]:
@@ -70,12 +85,12 @@ def define(
 
     def register(fake: Callable[..., Any]) -> None:
         kernel = preferring_triton(name, portable) or as_kernel(portable)
-        for prefix in ("", "_portable_"):
-            LIBRARY.define(prefix + schema, tags=[torch.Tag.pt2_compliant_tag])
-            LIBRARY.impl(prefix + name, kernel, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"grouped_fp8::{prefix}{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
-            if prefix or not differentiable:
-                LIBRARY.impl(prefix + name, torch.library.fallthrough_kernel, "Autograd")
+        LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
+        if not differentiable:
+            LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        _define_twin(schema, kernel)
         _loop_under_vmap(name)
 
     return register

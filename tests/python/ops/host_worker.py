@@ -1,4 +1,4 @@
-"""Checks that need a process of their own on a GPU: `python host_worker.py NAME` prints "ok" or raises."""
+"""Checks that need a process of their own: `python host_worker.py NAME [ARGUMENT]` prints "ok" or raises."""
 
 import ctypes
 import sys
@@ -36,6 +36,18 @@ def heap_bytes():
     return info.uordblks + info.hblkhd
 
 
+def leaked_bytes(call, count):
+    """For each call, once the first ones have filled the caches."""
+    levels = []
+    for calls in (2000, count):
+        for _ in range(calls):
+            call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        levels.append(heap_bytes())
+    return (levels[1] - levels[0]) / count
+
+
 def layer(tokens, hidden, inner, groups=4, picks=2):
     x, w_up, w_down = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16)
@@ -67,16 +79,18 @@ def host_memory():
         "_quantize_transposed": lambda: ops._quantize_transposed(*transposing),
         "_wgrad_gemm": lambda: ops._wgrad_gemm(columns, columns, scale, scale, extents, 4, "rowwise", x.dtype),
     }
-    growth = {}
-    for name, call in calls.items():
-        levels = []
-        for count in (2000, 20_000):
-            for _ in range(count):
-                call()
-            torch.cuda.synchronize()
-            levels.append(heap_bytes())
-        growth[name] = (levels[1] - levels[0]) / 20_000
+    growth = {name: leaked_bytes(call, 20_000) for name, call in calls.items()}
     assert max(growth.values()) < 8, f"bytes a call: {growth}"
+
+
+def hand_over(library):
+    torch.ops.load_library(library)
+    w, call = torch.randn(1, 2, 64), torch.ops.hand_over.quantize_weight
+    for names in (("mxfp8", "floor"), ("mxfp8", None), ("rowwise", None)):
+        for found, wanted in zip(call(w, *names), ops.quantize_weight(w, *names), strict=True):
+            assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
+    growth = leaked_bytes(lambda: call(w, "mxfp8", "floor"), 4000)
+    assert growth < 8, f"bytes a call: {growth}"
 
 
 def out_of_memory():
@@ -150,5 +164,7 @@ def green_context():
 
 
 if __name__ == "__main__":
-    {check.__name__: check for check in (host_memory, out_of_memory, green_context)}[sys.argv[1]]()
+    {check.__name__: check for check in (host_memory, hand_over, out_of_memory, green_context)}[sys.argv[1]](
+        *sys.argv[2:]
+    )
     print("ok")
