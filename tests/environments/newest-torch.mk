@@ -7,6 +7,6 @@ test-newest-torch: install
 	$(call layered_venv,$(NEWEST))
 	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade --no-warn-conflicts torch
 	$(NEWEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/release \
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/release tests/python/ops/test_host.py \
 	  $(patsubst %,tests/python/linear/test_%.py,cache compile module transforms) \
 	  $(patsubst %,tests/python/moe/test_%.py,layer_backward moe)
