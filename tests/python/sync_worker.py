@@ -13,6 +13,7 @@ RECIPES = [
     g8.Recipe("mxfp8", fold=True),
     g8.Recipe("rowwise", wgrad_bf16=True),
 ]
+BLOCKWISE_LAYER = -6  # its place among the results
 
 
 def everything(x, w, offs, sizes, ids):
@@ -47,6 +48,8 @@ with torch.cuda.graph(graph):
     captured = everything(*on_gpu)
 on_gpu[2].copy_(on_cpu[2].copy_(torch.tensor([0, 149, 150])))
 graph.replay()
-for result, expected in zip(captured, everything(*on_cpu), strict=True):
-    assert relative_error(result.cpu(), expected.double()) < 5e-3  # a layer may round a hidden value the other way
+for place, (result, expected) in enumerate(zip(captured, everything(*on_cpu), strict=True), -len(captured)):
+    # Triton's sums differ from the CPU's in their last bits, so a hidden value may round to the next FP8 one.
+    may_round_apart = place == BLOCKWISE_LAYER and g8.backend("cuda") == "triton"
+    assert relative_error(result.cpu(), expected.double()) < (4e-3 if may_round_apart else 2e-3)
 print(g8.backend("cuda"))

@@ -31,8 +31,8 @@ _PROBLEMS = ((_FEW_GROUPS, 768, 1152), (_FEW_GROUPS, 203, 72), (_MANY_GROUPS, 38
 # On a whole GPU each block gets one tile of these. On two SMs it takes many in turn, from one group to the next.
 _SM_LIMITS = (None, 2)
 # Of the worst row in all the cases, which errs more than a whole result does.
-_TOLERANCES = {torch.float32: 2e-3, torch.float16: 2.5e-3, torch.bfloat16: 5e-3}
-_FAST_TOLERANCE = 8e-3
+_TOLERANCES = {torch.float32: 1.5e-3, torch.float16: 2e-3, torch.bfloat16: 4e-3}
+_FAST_TOLERANCE = 7e-3
 _HANG_SECONDS = 30
 
 Case = Callable[[Recipe, torch.dtype, list[int], int, int], float]
