@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--recipes", nargs="+", choices=SCHEMES, default=list(SCHEMES), help="two engines for each")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compile", action="store_true", help="use vLLM's compilation, which needs its own torch")
     parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-engine.json")
     arguments = parser.parse_args()
