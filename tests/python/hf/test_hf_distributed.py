@@ -19,6 +19,7 @@ def test_two_ranks(tmp_path):
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     path = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
+    environment["PYTHONFAULTHANDLER"] = "1"  # a rank that dies in native code prints each thread's stack
     command = [*launcher, HERE / "hf_worker.py", tmp_path]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
