@@ -30,6 +30,7 @@ class _Kernel:
     overhead_k: int  # starting and storing a tile costs as much as adding this to K
     row_step: int  # a group's rows are multiplied this many at a time
     weight_bytes: float | None = None  # where they differ from an activation's
+    tile_us_per_k: float = 0.0  # one SM works through a tile's whole K, however few tiles there are
 
 
 _BF16_GROUPED = _Kernel(2, 10.0, 0.83, 0.81, 150, 128)
@@ -39,7 +40,7 @@ _FAST = _Kernel(1, 2.5, 0.94, 1.56, 240, 16)
 _BLOCKWISE = _Kernel(1, 2.5, 0.925, 1.40, 240, 32)
 _EMULATED_MX = _Kernel(1 + 1 / 32, 4.0, 0.91, 0.75, 120, 16)
 _NATIVE_MX = _Kernel(1 + 1 / 32, 2.5, 0.94, 1.51, 280, 16)
-_MXFP4 = _Kernel(1, 5.0, 0.86, 1.17, 280, 32, weight_bytes=1 / 2 + 1 / 32)
+_MXFP4 = _Kernel(1, 5.0, 0.86, 1.17, 280, 32, weight_bytes=1 / 2 + 1 / 32, tile_us_per_k=1.8e-3)
 _PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
 INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
 
@@ -66,9 +67,10 @@ def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
     rows = max(active * kernel.row_step, shape.M + active * kernel.row_step / 2)
     weight_bytes = kernel.weight_bytes or kernel.element_bytes
     moved = (active * shape.N * weight_bytes + shape.M * kernel.element_bytes) * shape.K + 2 * shape.M * shape.N
+    flops = 2 * rows * shape.N * (shape.K + kernel.overhead_k)
     return {
         "memory": moved / (card.bytes * kernel.bandwidth),
-        "compute": 2 * rows * shape.N * (shape.K + kernel.overhead_k) / (card.bf16_flops * kernel.flops),
+        "compute": max(flops / (card.bf16_flops * kernel.flops), shape.K * kernel.tile_us_per_k),
         "launch": kernel.launch_us,
     }
 

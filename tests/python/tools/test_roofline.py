@@ -84,8 +84,8 @@ def test_a_layer_that_gathers_makes_no_copies(tmp_path):
 
 
 @pytest.mark.parametrize("results", ["h100-serving.json", "h100-serving-other.json"])
-@pytest.mark.parametrize(("name", "worst"), [("rowwise", 0.15), ("blockwise", 0.15), ("mxfp4", 0.35)])
-def test_a_layers_estimate_is_near_the_recorded_race(results, name, worst):
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp4"])
+def test_a_layers_estimate_is_near_the_recorded_race(results, name):
     race = json.loads((HERE / "results" / results).read_bytes())
     sizes = ("name", "experts", "top_k", "hidden", "intermediate")
     layers = {layer["name"]: Experts(*(layer[size] for size in sizes)) for layer in race["layers"]}
@@ -93,7 +93,7 @@ def test_a_layers_estimate_is_near_the_recorded_race(results, name, worst):
     for row in (row for row in race["serving"] if row["routing"] == "uniform"):  # which the model assumes
         steps, _ = layer_steps(layers[row["layer"]], row["tokens"], g8.Recipe(name), "H100")
         gaps.append(abs(sum(steps.values()) / row["us"][f"ours_{name}"] - 1))
-    assert statistics.median(gaps) < 0.07 and max(gaps) < worst
+    assert statistics.median(gaps) < 0.07 and max(gaps) < 0.15
 
 
 def test_names_are_kept_as_text(tmp_path, capsys):
