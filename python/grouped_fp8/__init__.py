@@ -3,24 +3,24 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._backends.choice import backend
 from ._formats.gates import ActivationName, Gate
-from ._formats.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
-from ._formats.quantize import quantize, quantize_weight
 from ._formats.recipe import Recipe, RecipeName
-from ._formats.tensor import QuantizedTensor
 from ._linear.cache import WeightCache
 from ._linear.function import grouped_linear
 from ._linear.module import GroupedLinear
 from ._moe.functions import experts, moe
-from ._ops.library import backend
 from ._planning.plan import Plan, configs, override, plan
 from ._planning.tuning import load_from_environment as _load_from_environment
 from ._planning.tuning import load_tuning
+from ._tensors.layouts import from_blocked, pad_groups, to_blocked, unpad_groups
+from ._tensors.quantize import quantize, quantize_weight
+from ._tensors.tensor import QuantizedTensor
 
 # isort: split
 from . import compat  # last, because it is built on the names above
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ActivationName",

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import grouped_fp8 as g8
-from grouped_fp8._triton import tiles
+from grouped_fp8._backends.triton import tiles
 
 GPU_BACKEND = g8.backend("cuda") if torch.cuda.is_available() else None
 TRITON_TILES = {tile.name: tile for tile in tiles.TILES}

@@ -11,7 +11,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 import grouped_fp8 as g8
-from grouped_fp8._ops.library import LIBRARY, load_kernels
+from grouped_fp8._backends.choice import LIBRARY, load_kernels
 
 
 def python(*arguments, cwd, **environment):

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from grouped_fp8._triton import operators, schedule
+from grouped_fp8._backends.triton import operators, schedule
 
 _DTYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.bfloat16: torch.bfloat16}
 _DTYPES |= {tl.float16: torch.float16, tl.float32: torch.float32}

@@ -7,7 +7,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from grouped_fp8._triton import gemm, kernel, operators, schedule
+from grouped_fp8._backends.triton import gemm, kernel, operators, schedule
 
 
 @contextmanager

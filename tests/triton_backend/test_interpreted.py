@@ -11,7 +11,7 @@ from cases import assert_exact, dirty, linear32, offsets, random_operands, relat
 from reference import product, values
 
 import grouped_fp8 as g8
-from grouped_fp8._triton import gemm, schedule, tiles
+from grouped_fp8._backends.triton import gemm, schedule, tiles
 
 if os.environ.get("TRITON_INTERPRET") != "1":
     pytest.skip("needs TRITON_INTERPRET=1", allow_module_level=True)

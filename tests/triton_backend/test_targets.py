@@ -8,8 +8,8 @@ import torch
 from offline import compiling_for
 
 import grouped_fp8 as g8
+from grouped_fp8._backends.triton import tiles
 from grouped_fp8._formats.recipe import NAMES
-from grouped_fp8._triton import tiles
 
 SHARED_KB = {86: 99, 89: 99, 100: 227, 120: 99}  # the most that a block may have
 TARGETS = [89, 100, 120]

@@ -1,1 +1,1 @@
-"""Recipes, scale storage, QuantizedTensor, the quantizers, scale layouts and gates."""
+"""Formats, recipes, the storage of scales, and gates. Nothing here calls an operator."""

@@ -9,8 +9,8 @@ from torch import Tensor
 from .. import _ops
 from .._formats.recipe import MX_WEIGHTS, Recipe, dgrad_recipe, kernel_recipe
 from .._formats.table import format_of
-from .._formats.tensor import wrap
 from .._ops.autograd import Tensors, guard_export, is_recorded, record, written
+from .._tensors.tensor import wrap
 from .cache import WeightCache, cached_weight
 from .operands import (
     Fp8,

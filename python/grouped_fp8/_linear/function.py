@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import GroupList, check_device, check_float, check_groups, check_like
-from .._formats.quantize import check_weight_shape
 from .._formats.recipe import RecipeLike
 from .._formats.table import format_of
-from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import check_out_is_not_recorded
+from .._tensors.quantize import check_weight_shape
+from .._tensors.tensor import QuantizedTensor, wrap
 from .autograd import linear
 from .cache import WeightCache, check_cache
 from .operands import Operand, check_recipe, choose_recipe, data_of

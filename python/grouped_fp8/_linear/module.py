@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import GroupList
-from .._formats.quantize import check_weight_shape, quantize_weight
 from .._formats.recipe import FLOATS, RecipeLike, as_recipe, stored_recipe
 from .._formats.table import format_of
-from .._formats.tensor import QuantizedTensor, check_packed_columns, copy_for_kernels, wrap
+from .._tensors.quantize import check_weight_shape, quantize_weight
+from .._tensors.tensor import QuantizedTensor, check_packed_columns, copy_for_kernels, wrap
 from .function import grouped_linear
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from .. import _ops
 from .._arguments import check_float
+from .._backends.choice import SM100_REQUESTED
 from .._core import MAX_AMAX_COLUMNS
-from .._formats.blocked_cache import as_read_fastest
 from .._formats.recipe import MX, PACKED, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
 from .._formats.table import PER_ROW, RECIPE_FORMATS, format_of
-from .._formats.tensor import QuantizedTensor, check_packed_columns, wrap
 from .._ops.definition import define_in_python
-from .._ops.library import SM100_REQUESTED
+from .._tensors.blocked_cache import as_read_fastest
+from .._tensors.tensor import QuantizedTensor, check_packed_columns, wrap
 
 Operand = Tensor | QuantizedTensor
 Fp8 = tuple[Tensor, Tensor]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import _ops
 from .._formats.recipe import Recipe, kernel_recipe
-from .._formats.tensor import QuantizedTensor, wrap
 from .._ops.autograd import Tensors
+from .._tensors.tensor import QuantizedTensor, wrap
 from .cache import WeightCache, cached_weight
 from .operands import Fp8, Operand, dgrad_weight, fp8_weight, fp8_weight_and_amax
 

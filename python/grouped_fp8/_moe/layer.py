@@ -14,12 +14,12 @@ from .. import _ops
 from .._arguments import check_like
 from .._formats.gates import activation_options
 from .._formats.recipe import MX_WEIGHTS, PACKED, Recipe, stored_recipe
-from .._formats.tensor import QuantizedTensor, wrap
 from .._linear.autograd import linear
 from .._linear.cache import WeightCache, cached_weight
 from .._linear.operands import Fp8, Operand, fp8_activation, fp8_transposed_weight, fp8_weight
 from .._linear.projection import layout_of, projection
 from .._ops.autograd import Tensors, check_out_is_not_recorded, guard_export, is_recorded, record, written
+from .._tensors.tensor import QuantizedTensor, wrap
 from .permute import permute, weighted_rows
 from .rows import fp8_activated, multiply_used_rows
 from .training import LayerStep

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _ops
+from .._backends.portable.moe import token_of_row
 from .._ops.autograd import Tensors, guard_export, is_recorded, record
-from .._portable.moe import token_of_row
 
 
 def _moved(source: Tensor, weights: Tensor | None, row_of_slot: Tensor, slot_of_row: Tensor, to_rows: bool) -> Tensor:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .. import _ops
+from .._backends.portable.activation import GATE_BLOCK, ActivationGradients
 from .._formats.gates import ActivationOptions
 from .._formats.recipe import Recipe
 from .._formats.table import PER_ROW, format_of
 from .._linear.operands import fp8_activation, fp8_both_ways, row_count, transposed_length
 from .._linear.projection import INPUTS, SAVED, Layout, Projection
 from .._ops.autograd import Tensors
-from .._portable.activation import GATE_BLOCK, ActivationGradients
 from .permute import weighted_rows
 from .rows import Rows, find_rows, fp8_activated
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from .._backends.choice import load_kernels
 from . import backward, forward, inductor, moe  # noqa: F401
-from .library import load_kernels
 
 load_kernels()
 

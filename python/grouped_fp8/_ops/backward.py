@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.portable import activation, backward
 from .._formats.storage import empty_quantized, empty_transposed
 from .._formats.table import PER_ROW
-from .._portable import activation, backward
 from .definition import define
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._portable.common import as_kernel
-from .._triton.operators import preferring_triton
+from .._backends.portable.common import as_kernel
+from .._backends.triton.operators import preferring_triton
 
 LIBRARY = torch.library.Library("grouped_fp8", "DEF")
 

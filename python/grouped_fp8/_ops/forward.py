@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.portable import gemm, layout, quantize
 from .._formats.gates import is_gated
 from .._formats.storage import empty_quantized
 from .._formats.table import PER_ROW, format_of
-from .._portable import gemm, layout, quantize
 from .definition import LIBRARY, define
 
 _GEMM = (

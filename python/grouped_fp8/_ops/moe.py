@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.portable import moe
 from .._formats.storage import empty_dispatched
-from .._portable import moe
 from .definition import define
 
 

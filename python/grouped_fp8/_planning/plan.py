@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 
 from .. import _core
+from .._backends.choice import SM100_REQUESTED, backend, capability, falls_back_on_triton
 from .._formats.recipe import Recipe, as_recipe, kernel_recipe
-from .._ops.library import SM100_REQUESTED, backend, capability, falls_back_on_triton
 
 Layout = Literal["stacked", "masked", "batched", "dense", "wgrad"]
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from .. import _core, _ops
 from .._formats.recipe import Recipe, kernel_recipe
 from .._formats.storage import ceil_div
-from .._formats.tensor import wrap
 from .._linear.function import grouped_linear
 from .._linear.operands import fp8_both_ways, group_alignment
 from .._planning.plan import override, problem_for, target_gpu
+from .._tensors.tensor import wrap
 from .shapes import Shape
 from .timing import Graph, Queued, race
 from .workload import MIN_CALLS, Call, Operands, Routing, make_calls

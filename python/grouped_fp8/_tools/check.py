@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from .. import __version__, _core
-from .._formats.quantize import quantize, quantize_weight
+from .._backends.choice import backend
 from .._formats.recipe import NAMES, PACKED, Recipe
 from .._formats.storage import round_up
 from .._formats.table import format_of
 from .._linear.function import grouped_linear
-from .._ops.library import backend
 from .._planning.plan import override, problem_for, target_gpu
+from .._tensors.quantize import quantize, quantize_weight
 from .workload import random_values
 
 _RECIPES = {name: Recipe(name) for name in NAMES} | {"fast_accum": Recipe("rowwise", fast_accum=True)}

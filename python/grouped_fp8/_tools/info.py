@@ -5,8 +5,8 @@ import argparse
 import torch
 
 from .. import __version__, backend, configs
+from .._backends.choice import LIBRARY, capability, triton_obstacle
 from .._core import ARCHITECTURES
-from .._ops.library import LIBRARY, capability, triton_obstacle
 
 
 def run(_: argparse.Namespace) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from .._formats.recipe import Recipe
-from .._formats.tensor import check_packed_columns
 from .._planning.plan import target_gpu
+from .._tensors.tensor import check_packed_columns
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
 from .roofline_layer import layer_steps
 from .roofline_measure import measure

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._formats.gates import ACTIVATIONS, ActivationName
-from .._formats.quantize import quantize
 from .._formats.recipe import Recipe
 from .._linear.function import grouped_linear
+from .._tensors.quantize import quantize
 from .candidates import runner
 from .roofline_model import INPUT_WIDTH
 from .shapes import Shape

@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._formats.quantize import quantize, quantize_weight
 from .._formats.recipe import PACKED, Recipe
 from .._formats.storage import ceil_div
-from .._formats.tensor import QuantizedTensor
+from .._tensors.quantize import quantize, quantize_weight
+from .._tensors.tensor import QuantizedTensor
 from .shapes import Shape
 
 COLD_BYTES = 300_000_000  # weights that pass between two uses of the same ones: six times the H100's L2

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import grouped_fp8 as g8
-from grouped_fp8._ops import library
-from grouped_fp8._portable import common
+from grouped_fp8._backends import choice
+from grouped_fp8._backends.portable import common
 
 GPU = torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch built for CUDA")
@@ -16,14 +16,14 @@ def pretend(monkeypatch):
     def have(capability, setting=None, obstacle=None):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
-        monkeypatch.setattr(library, "_PORTABLE", setting)
-        for module in (library, common):
+        monkeypatch.setattr(choice, "_PORTABLE", setting)
+        for module in (choice, common):
             monkeypatch.setattr(module, "triton_obstacle", lambda: obstacle)
 
     return have
 
 
-@pytest.mark.skipif(library.SM100_REQUESTED, reason="the Blackwell kernels are switched on")
+@pytest.mark.skipif(choice.SM100_REQUESTED, reason="the Blackwell kernels are switched on")
 @pytest.mark.parametrize(
     ("capability", "setting", "expected"),
     [
@@ -57,4 +57,4 @@ def test_a_missing_c_compiler_is_noticed(monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert "gcc or clang" in library.triton_obstacle.__wrapped__()
+    assert "gcc or clang" in choice.triton_obstacle.__wrapped__()

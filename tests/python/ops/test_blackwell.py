@@ -12,9 +12,9 @@ from cases import assert_exact, linear32, steps
 
 import grouped_fp8 as g8
 from grouped_fp8 import _core
-from grouped_fp8._formats import blocked_cache
+from grouped_fp8._backends.choice import LIBRARY
 from grouped_fp8._linear import operands
-from grouped_fp8._ops.library import LIBRARY
+from grouped_fp8._tensors import blocked_cache
 
 
 def test_planning():

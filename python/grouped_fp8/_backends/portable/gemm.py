@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._formats.recipe import ROW_SCALED
-from .._formats.scales import dequantize
-from .._formats.table import format_of
+from ... import _core
+from ..._formats.recipe import ROW_SCALED
+from ..._formats.scales import dequantize
+from ..._formats.table import format_of
 from .common import describe, dtype_name
 from .groups import row_groups, take
 from .layout import reblock

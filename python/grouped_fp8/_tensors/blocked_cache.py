@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._ops.library import backend
+from .._backends.choice import backend
 from .layouts import to_blocked
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._formats.scales import E8M0_NAN
-from .._formats.storage import ceil_div
+from ... import _core
+from ..._formats.scales import E8M0_NAN
+from ..._formats.storage import ceil_div
 from .common import describe
 from .groups import Groups, even_groups, read_groups, starts_of, take
 

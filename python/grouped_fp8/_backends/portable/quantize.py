@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _core
-from .._formats.gates import ACTIVATIONS, Gate, GateFunction
-from .._formats.recipe import FP8
-from .._formats.scales import E8M0_NAN, e8m0_to_float, spread, widen_e2m1
-from .._formats.storage import empty_quantized, round_up
-from .._formats.table import MXFP4, MXFP8, PER_ROW, Format, format_of
+from ... import _core
+from ..._formats.gates import ACTIVATIONS, Gate, GateFunction
+from ..._formats.recipe import FP8
+from ..._formats.scales import E8M0_NAN, e8m0_to_float, spread, widen_e2m1
+from ..._formats.storage import empty_quantized, round_up
+from ..._formats.table import MXFP4, MXFP8, PER_ROW, Format, format_of
 from .common import describe
 from .groups import row_groups
 

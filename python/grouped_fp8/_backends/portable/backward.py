@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.scales import dequantize, e8m0_to_float, spread
-from .._formats.storage import empty_transposed
-from .._formats.table import format_of
+from ..._formats.scales import dequantize, e8m0_to_float, spread
+from ..._formats.storage import empty_transposed
+from ..._formats.table import format_of
 from .activation import GATE_BLOCK, NAN_EXPONENT, empty_dots, power_of_two, weighted_gradients
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store

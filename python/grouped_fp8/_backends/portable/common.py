@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._ops.library import backend, capability, triton_obstacle
+from ... import _core
+from ..choice import backend, capability, triton_obstacle
 
 
 @cache

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import _ops
 from .._arguments import GroupList, as_group_tensor, check_group_count, check_tensor
+from .._backends.portable.layout import BLOCKED_COLUMNS, BLOCKED_ROWS
+from .._formats.storage import round_up
 from .._ops.autograd import is_transformed
-from .._portable.layout import BLOCKED_COLUMNS, BLOCKED_ROWS
-from .storage import round_up
 
 GroupsAlong = Literal["rows", "columns"]
 

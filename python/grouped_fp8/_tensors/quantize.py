@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .. import _ops
 from .._arguments import GroupList, check_device, check_float, check_group_count, check_groups, check_tensor
-from .gates import ACTIVATIONS, ActivationName, Gate, activation_options, check_gated_width, is_fusable
-from .recipe import Recipe, RecipeLike, as_recipe, stored_recipe
-from .table import format_of
+from .._formats.gates import ACTIVATIONS, ActivationName, Gate, activation_options, check_gated_width, is_fusable
+from .._formats.recipe import Recipe, RecipeLike, as_recipe, stored_recipe
+from .._formats.table import format_of
 from .tensor import QuantizedTensor, check_packed_columns, wrap
 
 

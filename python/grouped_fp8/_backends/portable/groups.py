@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._arguments import group_bounds
-from .._formats.storage import ceil_div
+from ..._arguments import group_bounds
+from ..._formats.storage import ceil_div
 
 
 def starts_of(counts: Tensor) -> Tensor:

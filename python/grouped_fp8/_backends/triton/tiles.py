@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .._formats.storage import ceil_div
+from ..._formats.storage import ceil_div
 
 
 @dataclass(frozen=True)

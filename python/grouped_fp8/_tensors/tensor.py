@@ -10,10 +10,10 @@ from torch.utils import _pytree
 
 from .. import _ops
 from .._arguments import check_device, check_tensor
-from .recipe import FLOATS, MX, PACKED, Recipe, RecipeLike, as_recipe
-from .scales import dequantize
-from .storage import copy_quantized, element_shape, scale_shape
-from .table import Format, format_of
+from .._formats.recipe import FLOATS, MX, PACKED, Recipe, RecipeLike, as_recipe
+from .._formats.scales import dequantize
+from .._formats.storage import copy_quantized, element_shape, scale_shape
+from .._formats.table import Format, format_of
 
 SAVED_FORMAT = 1
 _RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops.library import falls_back_on_triton
-from .._portable.common import as_kernel
+from ..choice import falls_back_on_triton
+from ..portable.common import as_kernel
 
 _GEMMS = ("grouped_gemm", "grouped_gemm_out", "_wgrad_gemm", "_wgrad_gemm_bf16")
 _OF_OTHER_OPERATORS = ("_moe", "_moe_out")  # each of their steps chooses its own backend

@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from .. import _core
-from .._formats.recipe import ROW_SCALED
-from .._formats.storage import ceil_div, round_up
-from .._formats.table import format_of
-from .._ops.library import capability
-from .._portable.common import describe, dtype_name
+from ... import _core
+from ..._formats.recipe import ROW_SCALED
+from ..._formats.storage import ceil_div, round_up
+from ..._formats.table import format_of
+from ..choice import capability
+from ..portable.common import describe, dtype_name
 from . import kernel, schedule, tiles
 from .elements import VECTOR_BYTES
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.recipe import gemm_recipe
-from .._formats.storage import empty_dispatched
+from ..._formats.recipe import gemm_recipe
+from ..._formats.storage import empty_dispatched
 from .groups import take
 from .quantize import quantize
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._formats.gates import ACTIVATIONS, Gate, gate_and_up
-from .._formats.storage import empty_quantized
-from .._formats.table import PER_ROW
+from ..._formats.gates import ACTIVATIONS, Gate, gate_and_up
+from ..._formats.storage import empty_quantized
+from ..._formats.table import PER_ROW
 from .groups import row_groups
 from .quantize import float_scale, store
 
