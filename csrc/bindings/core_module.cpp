@@ -48,10 +48,10 @@ void bind_checks(py::module_& module) {
   module.def("check_gemm", [](const Described& a, const Described& b, const Described& a_scale,
                               const Described& b_scale, const OptionalDescribed& offs,
                               const OptionalDescribed& sizes, const OptionalDescribed& bias,
-                              const OptionalDescribed& out, std::string_view recipe, bool fast_accum,
-                              const std::string& out_dtype) {
+                              const OptionalDescribed& out, const OptionalDescribed& row_weights,
+                              std::string_view recipe, bool fast_accum, const std::string& out_dtype) {
     check_gemm({info(a), info(b), info(a_scale), info(b_scale), info(offs), info(sizes), info(bias),
-                info(out), recipe, fast_accum, dtype_named(out_dtype), out_dtype.c_str()});
+                info(out), recipe, fast_accum, dtype_named(out_dtype), out_dtype.c_str(), info(row_weights)});
   });
   module.def("check_quantize",
              [](const Described& x, bool is_weight, std::string_view recipe, OptionalName activation,

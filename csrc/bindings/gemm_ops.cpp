@@ -6,12 +6,12 @@ namespace {
 
 struct Operands {
   const Tensor &a, &b, &a_scale, &b_scale;
-  const OptionalTensor &offs, &sizes, &bias;
+  const OptionalTensor &offs, &sizes, &bias, &row_weights;
 
   Problem check(const Name& recipe, bool fast_accum, ScalarType out_type, const OptionalInfo& out) const {
     return check_gemm({describe(a), describe(b), describe(a_scale), describe(b_scale), describe(offs),
                        describe(sizes), describe(bias), out, recipe, fast_accum, dtype_of(out_type),
-                       dtype_name(out_type)});
+                       dtype_name(out_type), describe(row_weights)});
   }
 };
 
@@ -36,6 +36,8 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
   args.x_scale = {a_scale.data_ptr(), 0, *joint_stride(a_scale, scale_columns),
                   scale_columns ? a_scale.strides().back() : 0};
   const Tensor b = set_weights(args, operands.b, operands.b_scale, operands.bias, call.gpu());
+  const OptionalTensor row_weights = as_contiguous(operands.row_weights);
+  if (row_weights) args.row_weights = static_cast<const float*>(row_weights->data_ptr());
   args.out = {out.data_ptr(), *joint_stride(out, 1)};
   args.out_dtype = dtype_of(out.scalar_type());
   args.zero_unused_rows = zero_unused_rows;
@@ -44,11 +46,13 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
 
 void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
                       const Tensor& b_scale, const OptionalTensor& offs, const Name& recipe,
-                      const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum) {
-  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
+                      const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum,
+                      const OptionalTensor& row_weights) {
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias, row_weights};
   const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
-  if (!support(a).multiplies(problem.scaling)) {
-    call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum);
+  if (!support(a).multiplies(problem.scaling, problem.has_row_weights)) {
+    call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum,
+                    row_weights);
   } else if (has_separate_rows(out)) {
     multiply(operands, problem, out, false);
   } else {
@@ -94,13 +98,14 @@ Tensor wgrad_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
                     const OptionalTensor& offs, const Name& recipe, const OptionalTensor& sizes,
-                    const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype) {
-  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias};
+                    const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype,
+                    const OptionalTensor& row_weights) {
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias, row_weights};
   const ScalarType out_type = out_dtype.value_or(ScalarType::BFloat16);
   const Problem problem = operands.check(recipe, fast_accum, out_type, std::nullopt);
-  if (!support(a).multiplies(problem.scaling)) {
+  if (!support(a).multiplies(problem.scaling, problem.has_row_weights)) {
     return std::get<0>(call_portable<Tensor>("grouped_gemm", a, b, a_scale, b_scale, offs, recipe, sizes,
-                                             bias, fast_accum, out_dtype));
+                                             bias, fast_accum, out_dtype, row_weights));
   }
   const Tensor out = empty_dense(a, leading_sizes(a, 1, {problem.n}), out_type);
   multiply(operands, problem, out, true);

@@ -86,8 +86,8 @@ struct GemmOptions {
     return fold || is_row_scaled(named.scaling) ? recipe_of(RecipeId::kRowwise) : named;
   }
 
-  bool has_kernels_for(const Tensor& x) const {
-    return has_kernels(x) && support(x).multiplies(gemm_recipe().scaling);
+  bool has_kernels_for(const Tensor& x, bool has_row_weights = false) const {
+    return has_kernels(x) && support(x).multiplies(gemm_recipe().scaling, has_row_weights);
   }
 
   // One GEMM, less its x, its groups and where its output is.
@@ -141,14 +141,24 @@ struct Layer : GemmOptions {
   bool weight_input;
   Projection up, down;
   ActivationOptions activation;
+  ScalarType dtype;  // of the GEMMs' results
+  int64_t chunk_tokens;
+
+  // A pick may be too large for float16 until it has been weighted.
+  bool weighs_in_gemm() const { return dtype == ScalarType::Half && !weight_input; }
+
+  // Otherwise the operator's twin takes the call. That cuts a long one into chunks, which come back here.
+  bool can_run() const {
+    return has_kernels_for(x, weighs_in_gemm()) && (chunk_tokens == 0 || x.size(0) <= chunk_tokens);
+  }
 
   // Allocates the result last, if `out` is not given.
-  Tensor run(const OptionalTensor& out, ScalarType dtype) const;
+  Tensor run(const OptionalTensor& out, ScalarType out_dtype) const;
 };
 
-Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
+Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const CudaCall call(x);
-  const OptionalTensor none, weights = expert_weights;
+  const OptionalTensor none, weights = as_contiguous(expert_weights);
   const Picks picks(expert_ids, expert_map, up.w.size(0));
   const Tokens tokens(x, x_scale, weight_input ? weights : none, recipe, rounding, fold);
   const int count = x.size(0), slots = picks.slots(), dropped = picks.likely_dropped();
@@ -161,6 +171,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   GemmArgs down_args = gemm_args(down, job.result_format(), slots, dropped, job.columns, dtype, x);
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
+  down_args.problem.has_row_weights = weighs_in_gemm();
 
   const Overrides overrides =
       sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), current_overrides());
@@ -168,7 +179,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   DispatchArgs dispatching = tokens.dispatch_args();
   dispatching.picks = picks.per_token();
   RouteArgs& routing = dispatching.routing = picks.route_args();
-  const int64_t routing_words = routing.groups + int64_t{2} * slots;
+  const int64_t routing_words = routing.groups + int64_t{2 + weighs_in_gemm()} * slots;
   const int64_t routing_bytes = (routing_words + route_scratch_words(slots, routing.groups)) * sizeof(int);
   // An FP8 row with its scales takes under 9/8 of a byte for each element, and two vectors of padding.
   const int64_t row_bytes =
@@ -179,6 +190,11 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   routing.row_of_slot = routing.ends + routing.groups;
   routing.slot_of_row = routing.row_of_slot + slots;
   routing.block_counts = routing.ends + routing_words;
+  if (weighs_in_gemm()) {
+    down_args.row_weights = routing.row_weights = reinterpret_cast<float*>(routing.slot_of_row + slots);
+    routing.slot_weights = weights->data_ptr();
+    routing.weight_dtype = dtype_of(weights->scalar_type());
+  }
   GroupsView groups{Grouping::kOffsets, routing.groups, slots, routing.ends};
   groups.is_final = true;
   up_args.groups = down_args.groups = groups;
@@ -218,8 +234,8 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
                              count,
                              picks.per_token(),
                              true};
-  const Tensor result = out ? *out : empty_dense(x, {count, hidden}, dtype);
-  gather_sum_into(result, combining, weight_input ? none : weights, call);
+  const Tensor result = out ? *out : empty_dense(x, {count, hidden}, out_dtype);
+  gather_sum_into(result, combining, weight_input || weighs_in_gemm() ? none : weights, call);
   return result;
 }
 
@@ -235,7 +251,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType dtype) const {
   x, x_scale, expert_ids, expert_weights, expert_map, weight_input, w_up, up_scale, bias_up, w_down, \
       down_scale, bias_down, recipe, rounding, fold, fast_accum, activation, gate, alpha, limit, up_bias
 
-Layer layer_of(G8_LAYER_PARAMETERS) {
+Layer layer_of(G8_LAYER_PARAMETERS, ScalarType dtype, int64_t chunk_tokens) {
   return {{recipe, rounding, fold, fast_accum},
           x,
           x_scale,
@@ -245,22 +261,25 @@ Layer layer_of(G8_LAYER_PARAMETERS) {
           weight_input,
           {w_up, up_scale, bias_up},
           {w_down, down_scale, bias_down},
-          {activation, gate, alpha, limit, up_bias}};
+          {activation, gate, alpha, limit, up_bias},
+          dtype,
+          chunk_tokens};
 }
 
-void moe_out(Tensor out, G8_LAYER_PARAMETERS) {
-  const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
-  if (layer.has_kernels_for(x)) {
+void moe_out(Tensor out, G8_LAYER_PARAMETERS, std::optional<ScalarType> gemm_dtype, int64_t chunk_tokens) {
+  const Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(out.scalar_type()), chunk_tokens);
+  if (layer.can_run()) {
     layer.run(out, out.scalar_type());
   } else {
-    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS);
+    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS, gemm_dtype, chunk_tokens);
   }
 }
 
-Tensor moe(G8_LAYER_PARAMETERS, ScalarType dtype) {
-  const Layer layer = layer_of(G8_LAYER_ARGUMENTS);
-  if (!layer.has_kernels_for(x)) return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype));
-  return layer.run(std::nullopt, dtype);
+Tensor moe(G8_LAYER_PARAMETERS, ScalarType dtype, std::optional<ScalarType> gemm_dtype,
+           int64_t chunk_tokens) {
+  const Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(dtype), chunk_tokens);
+  if (layer.can_run()) return layer.run(std::nullopt, dtype);
+  return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype, gemm_dtype, chunk_tokens));
 }
 
 Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const Tensor& offs,

@@ -104,9 +104,12 @@ void gather_sum_out(Tensor out, const Tensor& source, const Tensor& index, const
   gather_sum_into(out, view_gather(rows, picks), weights, cuda);
 }
 
-Tensor gather_sum_op(const Tensor& source, const Tensor& index, const OptionalTensor& weights) {
-  if (!has_kernels(source)) return std::get<0>(call_portable<Tensor>("_gather_sum", source, index, weights));
-  const Tensor out = empty_dense(source, {index.size(0), source.size(1)}, source.scalar_type());
+Tensor gather_sum_op(const Tensor& source, const Tensor& index, const OptionalTensor& weights,
+                     std::optional<ScalarType> dtype) {
+  if (!has_kernels(source))
+    return std::get<0>(call_portable<Tensor>("_gather_sum", source, index, weights, dtype));
+  const Tensor out =
+      empty_dense(source, {index.size(0), source.size(1)}, dtype.value_or(source.scalar_type()));
   gather_sum_out(out, source, index, weights);
   return out;
 }
@@ -176,7 +179,7 @@ void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& i
   const Tensor sums = is_direct ? out : empty_dense(out, leading_sizes(out, 0), out.scalar_type());
   gather_sum(args, weights ? weights->data_ptr() : nullptr,
              weights ? dtype_of(weights->scalar_type()) : Dtype::kOther, {sums.data_ptr(), sums.stride(0)},
-             call.stream());
+             dtype_of(out.scalar_type()), call.stream());
   if (!is_direct) torch::stable::copy_(out, sums);
 }
 

@@ -46,7 +46,7 @@ class Tokens {
   DispatchArgs args_{};
 };
 
-// Writes the weighted sums into `out`, which has the rows' dtype and any strides.
+// Writes the weighted sums into `out`, which has any strides.
 void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& weights, const CudaCall& call);
 
 }  // namespace g8::bindings

@@ -14,9 +14,9 @@ struct Support {
   Architecture gemm;  // whose GEMM kernels run
   bool is_missing;    // the GPU should have GEMM kernels, but this build left them out
 
-  bool multiplies(Scaling scaling) const {
-    return gemm == Architecture::kSm90 ||
-           (gemm == Architecture::kSm100 && (is_row_scaled(scaling) || scaling == Scaling::kMx));
+  bool multiplies(Scaling scaling, bool has_row_weights = false) const {
+    const bool suits_sm100 = !has_row_weights && (is_row_scaled(scaling) || scaling == Scaling::kMx);
+    return gemm == Architecture::kSm90 || (gemm == Architecture::kSm100 && suits_sm100);
   }
 };
 

@@ -217,6 +217,10 @@ Problem check_gemm(const GemmCall& call) {
     check.floating("bias", call.bias->dtype, call.bias->dtype_name);
     check.shaped("bias", *call.bias, leading(b, 1));
   }
+  if (call.row_weights) {
+    check.typed("row_weights", *call.row_weights, Dtype::kFloat32);
+    check.shaped("row_weights", *call.row_weights, leading(a, 1));
+  }
   check.floating(call.out ? "out" : "out_dtype", call.out_dtype, call.out_dtype_name);
   if (call.out) {
     check.device("out", *call.out);
@@ -225,6 +229,7 @@ Problem check_gemm(const GemmCall& call) {
   Problem problem{int(m),      int(n),   int(k),
                   int(groups), grouping, scaling_for(function, recipe, call.fast_accum)};
   problem.has_float_output = call.out_dtype != Dtype::kBfloat16;
+  problem.has_row_weights = call.row_weights.has_value();
   return problem;
 }
 

@@ -28,6 +28,7 @@ struct GemmCall {
   bool fast_accum;
   Dtype out_dtype;
   const char* out_dtype_name;
+  OptionalInfo row_weights;
 };
 // An MX b_scale may have one dimension fewer than b, with each group's scales in the blocked layout.
 Problem check_gemm(const GemmCall& call);

@@ -48,7 +48,8 @@ struct Problem {
   GemmKind kind = GemmKind::kForward;
   bool has_float_output = false;  // Blackwell's kernels each write one type: bfloat16, or else float32
   TokenLoader token_loader = TokenLoader::kTma;
-  int likely_unused_rows = 0;  // a hint for planning
+  int likely_unused_rows = 0;    // a hint for planning
+  bool has_row_weights = false;  // each row of the result is multiplied by its own, before it is rounded
 
   G8_HOST_DEVICE constexpr bool is_wgrad() const { return kind == GemmKind::kWgrad; }
   constexpr int weight_row_bytes() const { return k / weights_per_byte(scaling); }

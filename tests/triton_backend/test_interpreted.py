@@ -52,6 +52,15 @@ def test_masked_batched_and_dense(recipe):
     assert_exact(g8.grouped_linear(x, dense), (values(x) @ values(dense).T).bfloat16())
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_row_weights(recipe):
+    x, w = random_operands([3, 0, 20], recipe, "cpu", n=24, k=160, rows=25)
+    bias, weights = torch.randn(3, 24), torch.randn(50)[::2]
+    operands = (x.data, w.data, x.scale, w.scale, offsets([3, 0, 20], "cpu"), recipe, None, bias)
+    y = torch.ops.grouped_fp8.grouped_gemm(*operands, out_dtype=torch.float32, row_weights=weights)
+    assert relative_error(y, product(x, w, [3, 0, 20], bias) * weights[:, None]) < 1e-6
+
+
 @pytest.mark.parametrize(
     "recipe", [*RECIPES, g8.Recipe("rowwise", wgrad_bf16=True), g8.Recipe("rowwise", alignment=32)]
 )

@@ -83,7 +83,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const int blocks_per_sm = whole_gpu ? kernel.blocks_per_sm() : 1;
   const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
   const SharedLayout shared =
-      shared_layout(kernel, problem.groups, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
+      shared_layout(kernel, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
   if (resident_clusters == 0 || shared.stages < kMinStages) return std::nullopt;
 
   const int features = tile.features * tile.cluster;

@@ -69,6 +69,11 @@ struct Kernel {
     return kind == GemmKind::kWgrad || mainloop().tokens_on_rows ? kMmaRows : smaller(token_box(tile()), 16);
   }
 
+  // Whether x has one scale a row, which waits for the epilogue.
+  constexpr bool epilogue_scales_tokens() const {
+    return is_row_scaled(mainloop().scaling) || mainloop().scaling == Scaling::kMxfp4;
+  }
+
   // Expanding 4-bit weights keeps a small tile's warps busy, so a further block has waits to fill.
   constexpr int blocks_per_sm() const {
     return tile().blocks_per_sm + (mainloop().scaling == Scaling::kMxfp4 && tile().tokens <= 16);
@@ -121,22 +126,27 @@ struct SharedLayout {
   int staging;
   int scales;
   int control;
+  int displaced_scales;  // the token scales of each queued tile, when row weights take their place
   int table;
   int bytes;
 };
 
 // Fits as many stages as `budget` bytes leave beside the group table.
-constexpr SharedLayout shared_layout(const Kernel& kernel, int groups, int budget) {
+constexpr SharedLayout shared_layout(const Kernel& kernel, const Problem& problem, int budget) {
   const StageShape stage = kernel.stage();
   const int staging_bytes = kernel.tile().staged_tokens * kernel.tile().features * 2;
-  const int spare = budget - staging_bytes - control_bytes(kernel.tile()) - table_bytes(groups);
+  const bool displaces = problem.has_row_weights && kernel.epilogue_scales_tokens();
+  const int displaced_bytes = displaces ? queued_tiles(kernel.tile()) * kernel.tile().tokens * 4 : 0;
+  const int spare =
+      budget - staging_bytes - control_bytes(kernel.tile()) - displaced_bytes - table_bytes(problem.groups);
   SharedLayout layout{};
   layout.stages = smaller(kMaxStages, spare / (stage.operand_bytes() + stage.scale_bytes()));
   layout.staging = layout.stages * stage.operand_bytes();
   layout.scales = layout.staging + staging_bytes;
   layout.control = layout.scales + layout.stages * stage.scale_bytes();
-  layout.table = layout.control + control_bytes(kernel.tile());
-  layout.bytes = layout.table + table_bytes(groups);
+  layout.displaced_scales = layout.control + control_bytes(kernel.tile());
+  layout.table = layout.displaced_scales + displaced_bytes;
+  layout.bytes = layout.table + table_bytes(problem.groups);
   return layout;
 }
 

@@ -19,7 +19,8 @@ struct GemmArgs {
   InputFactors w_scale;
   InputFactors bias;  // [G, N], or null
   Dtype bias_dtype;
-  OutputView out;  // [M, N]
+  const float* row_weights = nullptr;  // [M], if the problem has them
+  OutputView out;                      // [M, N]
   Dtype out_dtype;
   bool zero_unused_rows;
   // For a weight gradient, x is [M / G, padded_k] and w is [N, padded_k], and extents divide their

@@ -68,8 +68,10 @@ __device__ __forceinline__ void assist(const DispatchArgs& args, const DispatchP
   prefetch_weights(args, plan, block);
   if (first_group >= args.routing.groups) return;
   const SlotKeys keys(args.routing, routing_storage);
-  const int group = first_group + threadIdx.x / kWarp;
-  if (group < args.routing.groups) keys.end_group(group);
+  const int warps = (gridDim.x - plan.sources) * (blockDim.x / kWarp);
+#pragma unroll 1
+  for (int group = first_group + threadIdx.x / kWarp; group < args.routing.groups; group += warps)
+    keys.end_group(group);
 }
 
 // The rows that this block's source goes to. The whole block constructs it.
@@ -250,8 +252,9 @@ void launch_dispatch(const DispatchArgs& args, DispatchPlan plan, cudaStream_t s
   if (plan.routes) {
     const bool prefetches = args.next_weights.data && args.routing.picks.slots > 0 && !plan.finds_amax;
     plan.prefetch_bytes = prefetches ? kPrefetchBytes / kPrefetchBlocks : 0;
-    shape.blocks +=
-        std::max(ceil_div(args.routing.groups, threads / kWarp), plan.prefetch_bytes ? kPrefetchBlocks : 0);
+    // More blocks than these would leave the GEMM no room to start early.
+    shape.blocks += prefetches ? kPrefetchBlocks
+                               : std::min(ceil_div(args.routing.groups, threads / kWarp), kPrefetchBlocks);
     shape.shared_bytes = (args.routing.picks.slots + (plan.sources ? plan.source_slots : 0)) * sizeof(int);
   }
   if (args.tokens.dtype == Dtype::kE4m3) return launch(move_kernel, shape, stream, args, plan);

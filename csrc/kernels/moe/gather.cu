@@ -43,7 +43,7 @@ __device__ __forceinline__ void store_run(Element* target, const float (&values)
 template <class Element, int kRowsInFlight, int kColumns = kThreadColumns>
 __global__ void __launch_bounds__(kGatherThreads)
     sum_kernel(const __grid_constant__ GatherArgs args, const void* weights, Dtype weight_dtype,
-               OutputView out, unsigned blocks_across) {
+               OutputView out, Dtype out_dtype, unsigned blocks_across) {
   const int64_t result = blockIdx.x / blocks_across;
   const int column = (blockIdx.x % blocks_across * blockDim.x + threadIdx.x) * kColumns;
   int rows[kRowsInFlight];
@@ -79,7 +79,12 @@ __global__ void __launch_bounds__(kGatherThreads)
       for (int j = 0; j < kColumns; ++j) sums[j] = fmaf(runs[i][j], factors[i], sums[j]);
     }
   }
-  store_run(static_cast<Element*>(out.data) + result * out.row_stride + column, sums, args.columns - column);
+  const auto store_as = [&](auto* data) {
+    store_run(data + result * out.row_stride + column, sums, args.columns - column);
+  };
+  if (out_dtype == Dtype::kBfloat16) return store_as(static_cast<__nv_bfloat16*>(out.data));
+  if (out_dtype == Dtype::kFloat16) return store_as(static_cast<__half*>(out.data));
+  store_as(static_cast<float*>(out.data));
 }
 
 // A warp for each entry of the index.
@@ -108,7 +113,7 @@ __global__ void __launch_bounds__(kGatherThreads)
 }  // namespace moe
 
 void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
-                cudaStream_t stream) {
+                Dtype out_dtype, cudaStream_t stream) {
   using namespace moe;
   const bool has_few = args.picks <= kFewPicks && int64_t{args.count} * args.columns >= kMinFewPicksElements;
   const int thread_columns = has_few ? kFewPicksColumns : kThreadColumns;
@@ -119,7 +124,8 @@ void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype,
     launch(has_few          ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
            : args.picks > 4 ? sum_kernel<Element, 8>
                             : sum_kernel<Element, 4>,
-           {int64_t{args.count} * across, dim3(threads)}, stream, args, weights, weight_dtype, out, across);
+           {int64_t{args.count} * across, dim3(threads)}, stream, args, weights, weight_dtype, out, out_dtype,
+           across);
   });
 }
 

@@ -14,6 +14,10 @@ struct RouteArgs {
   int* row_of_slot;   // -1 where the id names no group
   int* slot_of_row;   // -1 past the last group
   int* block_counts;  // scratch of route_scratch_words()
+  // If there are `row_weights`, each row's entry becomes the routing weight of its slot.
+  float* row_weights;
+  const void* slot_weights;
+  Dtype weight_dtype;
 };
 
 int64_t route_scratch_words(int slots, int groups);
@@ -58,7 +62,7 @@ struct GatherArgs {
 // The sum of each result's rows, in order and in float32, times `weights` (laid out as the index) if there
 // are any.
 void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
-                cudaStream_t stream);
+                Dtype out_dtype, cudaStream_t stream);
 
 // The dot product of each gathered row with its result's row of `others`, or 0.
 void gather_dot(const GatherArgs& args, InputView others, float* dots, cudaStream_t stream);

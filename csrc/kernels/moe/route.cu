@@ -2,8 +2,7 @@
 // of each expert goes.
 #include <algorithm>
 
-#include "kernels/common/groups.cuh"
-#include "kernels/moe/moe.h"
+#include "kernels/moe/slots.cuh"
 
 namespace g8 {
 namespace moe {
@@ -117,8 +116,7 @@ __global__ void __launch_bounds__(kMaxRouteWarps* kWarp)
     if (expert >= 0 && rank == 0) placed[expert] += __popc(alike);
     __syncwarp();
     if (slot >= args.picks.slots) return;
-    args.row_of_slot[slot] = row;
-    if (row >= 0) args.slot_of_row[row] = slot;
+    assign_row(args, slot, row);
     if (slot >= ends[args.groups - 1]) args.slot_of_row[slot] = -1;
   });
 }

@@ -1,10 +1,19 @@
-// Routing a few slots inside another kernel.
+// Giving slots their rows, and routing a few of them inside another kernel.
 #pragma once
 
 #include "kernels/common/groups.cuh"
+#include "kernels/common/numeric.cuh"
 #include "kernels/moe/moe.h"
 
 namespace g8::moe {
+
+// A negative row stands for none.
+__device__ __forceinline__ void assign_row(const RouteArgs& args, int slot, int row) {
+  args.row_of_slot[slot] = row;
+  if (row < 0) return;
+  args.slot_of_row[row] = slot;
+  if (args.row_weights) args.row_weights[row] = load_float(args.slot_weights, args.weight_dtype, slot);
+}
 
 // Routing with no pass of its own, for at most kMaxSelfRoutedSlots. A slot's key is its group and then its
 // number, so its row is the count of smaller keys. Each block holds all the keys, and counts for what it
@@ -24,10 +33,7 @@ class SlotKeys {
   // A whole warp calls each of these. They write their part of the routing.
   __device__ __forceinline__ int place_slot(int slot) const {
     const int row = keys_[slot] == kDropped ? -1 : count_below(keys_[slot]);
-    if (threadIdx.x % kWarp == 0) {
-      args_.row_of_slot[slot] = row;
-      if (row >= 0) args_.slot_of_row[row] = slot;
-    }
+    if (threadIdx.x % kWarp == 0) assign_row(args_, slot, row);
     return row;
   }
 

@@ -28,6 +28,7 @@ def spread(scale: Tensor, shape: torch.Size, format: Format) -> Tensor:
     """Float32 scales that broadcast against data of `shape`."""
     if format.is_mx:
         scale = e8m0_to_float(scale)
+    scale = scale.float()
     if not format.has_blocks:
         return scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
     if format.block_rows > 1:

@@ -1,92 +1,121 @@
 """The grouped GEMM on checked arguments, with or without gradients."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _ops
-from .._formats.recipe import MX_WEIGHTS, Recipe, dgrad_recipe, kernel_recipe
+from .._formats.recipe import Recipe, dgrad_recipe
 from .._formats.table import format_of
-from .._ops.autograd import Tensors, guard_export, is_recorded, record, written
+from .._ops.autograd import NeedsGrad, guard_export, is_recorded, record
+from .._records import Record
 from .._tensors.tensor import wrap
-from .cache import WeightCache, cached_weight
-from .operands import (
-    Fp8,
-    Operand,
-    fp8_activation,
-    fp8_both_ways,
-    fp8_transposed_weight,
-    fp8_weight,
-    group_alignment,
-    row_count,
+from .cache import WeightCache, cached_transpose, cached_weight
+from .operands import Fp8, Operand, fp8_activation, fp8_both_ways, fp8_weight, group_alignment, row_count
+from .projection import (
+    DgradWeight,
+    Fp8Weight,
+    Layout,
+    Projection,
+    ProjectionGradients,
+    WgradOperand,
+    bias_grad,
+    gemm,
+    gradient_layout,
+    wgrad,
 )
-from .projection import SAVED, Layout, Projection, as_fp8, joined, layout_of, parts_of, projection
+
+
+class _Gradients(NamedTuple):
+    x: Tensor | None
+    projection: ProjectionGradients
+
+
+class _ForDgrad(NamedTuple):
+    weight: DgradWeight
+    offs: Tensor | None
+    sizes: Tensor | None
+    layout: Layout
+
+
+class _ForWgrad(NamedTuple):
+    x: WgradOperand
+    extents: Tensor
+    layout: Layout
+
+
+class _ForBias(NamedTuple):
+    extents: Tensor
+    layout: Layout
 
 
 @dataclass
-class _Linear:
-    """Forward, dgrad, wgrad and the bias's gradient.
+class _Saved(Record):
+    """A gradient that is not needed has nothing saved."""
 
-    Its inputs are x, the projection's, a quantized x's scale, the groups, and any FP8 form of x that was made earlier.
-    """
+    recipe: Recipe
+    for_dgrad: _ForDgrad | None
+    for_wgrad: _ForWgrad | None
+    for_bias: _ForBias | None
 
-    name: str
+    def backward(self, grad: Tensor) -> _Gradients:
+        recipe, dy, dx, dw = self.recipe, None, None, None
+        if self.for_wgrad is not None:
+            x, extents, layout = self.for_wgrad
+            dy, dy_for_wgrad = _both_ways(grad, extents, recipe, self.for_dgrad is not None)
+            dw = wgrad(dy_for_wgrad, x, extents, row_count(grad), recipe, layout)
+            del dy_for_wgrad
+        if self.for_dgrad is not None:
+            weight, offs, sizes, layout = self.for_dgrad
+            dy = dy or fp8_activation(grad, recipe, offs, sizes)
+            dx = gemm(dy, weight.transposed(grad, recipe), offs, sizes, dgrad_recipe(recipe), layout.dtype)
+            dx = layout.applied_to(dx)
+        return _Gradients(dx, ProjectionGradients(dw, self.for_bias and bias_grad(grad, *self.for_bias)))
+
+
+def _both_ways(x: Tensor, extents: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8 | None, WgradOperand]:
+    """x in FP8, if `with_rows` and if that comes free; and x as wgrad reads it."""
+    if recipe.wgrad_bf16:
+        return None, x.bfloat16()
+    by_rows, transposed = fp8_both_ways(x, extents, recipe, with_rows)
+    return by_rows if with_rows else None, transposed
+
+
+@dataclass
+class _Inputs(Record):
+    function: str
+    x: Operand
+    x_fp8: Fp8 | None
     projection: Projection
+    offs: Tensor | None
+    sizes: Tensor | None
+    recipe: Recipe
     out_dtype: torch.dtype
-    x_recipe: Recipe | None
-    x_layout: Layout
 
-    def forward(self, inputs: Tensors, wanted: Sequence[bool]) -> tuple[Tensor, Tensors]:
-        x_data, *of_weight, x_scale, offs, sizes, ready, ready_scale = inputs
-        x, a = joined(x_data, x_scale, self.x_recipe), as_fp8(ready, ready_scale)
-        wants_dx, wants_dw, wants_dbias = wanted[:3]
-        recipe, extents = self.projection.recipe, None
-        for_wgrad: tuple[Tensor, ...] = ()
-        if wants_dw or wants_dbias:
-            extents = _ops.group_extents(x_data, offs, sizes, group_alignment(recipe))
-        if wants_dw and extents is not None:
+    def forward(self, needs_grad: NeedsGrad) -> tuple[Tensor, _Saved]:
+        x, x_fp8, projection, offs, sizes, recipe = (
+            self.x,
+            self.x_fp8,
+            self.projection,
+            self.offs,
+            self.sizes,
+            self.recipe,
+        )
+        dx, layouts = gradient_layout(x, needs_grad), projection.gradient_layouts(needs_grad)
+        for_wgrad, for_bias = None, None
+        if layouts.weight or layouts.bias:
+            extents = _ops.group_extents(x if isinstance(x, Tensor) else x.data, offs, sizes, group_alignment(recipe))
+            for_bias = layouts.bias and _ForBias(extents, layouts.bias)
+        if layouts.weight:
             plain = x if isinstance(x, Tensor) else x.dequantize()
-            if recipe.wgrad_bf16:
-                for_wgrad = (plain.to(torch.bfloat16),)
-            else:
-                with_rows = a is None and isinstance(x, Tensor)
-                by_rows, for_wgrad = fp8_both_ways(plain, extents, recipe, with_rows)
-                a = by_rows if with_rows else a
-        if a is None:
-            a = fp8_activation(x, recipe, offs, sizes)
-        b, for_dgrad = self.projection.forward_weight(of_weight, wants_dx)
-        y = _gemm(a, b, offs, sizes, of_weight[1], recipe, self.out_dtype)
-        return y, (extents, *((offs, sizes) if wants_dx else (None, None)), *for_dgrad, *for_wgrad)
-
-    def backward(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
-        extents, offs, sizes, *rest = saved
-        wants_dx, wants_dw, wants_dbias = wanted[:3]
-        recipe, dx, dw, a = self.projection.recipe, None, None, None
-        if wants_dw:
-            dy: Tensors
-            a, dy = (None, [grad.bfloat16()]) if recipe.wgrad_bf16 else fp8_both_ways(grad, extents, recipe, wants_dx)
-            dw = self.projection.wgrad(dy, rest[SAVED:], extents, row_count(grad))
-            del dy
-        if wants_dx:
-            a = a or fp8_activation(grad, recipe, offs, sizes)
-            b = self.projection.dgrad_weight(grad, rest[:SAVED])
-            dx = _gemm(a, b, offs, sizes, None, dgrad_recipe(recipe), self.x_layout.dtype)
-            dx = self.x_layout.applied_to(dx)
-        return dx, dw, self.projection.bias_grad(grad, extents) if wants_dbias else None
-
-
-def _gemm_arguments(
-    a: Fp8, b: Fp8, offs: Tensor | None, sizes: Tensor | None, bias: Tensor | None, recipe: Recipe
-) -> tuple[object, ...]:
-    return a[0], b[0], a[1], b[1], offs, kernel_recipe(recipe), sizes, bias, recipe.fast_accum
-
-
-def _gemm(
-    a: Fp8, b: Fp8, offs: Tensor | None, sizes: Tensor | None, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
-) -> Tensor:
-    return _ops.grouped_gemm(*_gemm_arguments(a, b, offs, sizes, bias, recipe), dtype)
+            by_rows, x_for_wgrad = _both_ways(plain, extents, recipe, x_fp8 is None and isinstance(x, Tensor))
+            x_fp8, for_wgrad = x_fp8 or by_rows, _ForWgrad(x_for_wgrad, extents, layouts.weight)
+        x_fp8 = x_fp8 or fp8_activation(x, recipe, offs, sizes)
+        projection.has_dgrad = dx is not None
+        y = gemm(x_fp8, projection.in_fp8(recipe), offs, sizes, recipe, self.out_dtype)
+        return y, _Saved(recipe, dx and _ForDgrad(projection.for_dgrad(), offs, sizes, dx), for_wgrad, for_bias)
 
 
 def _as_one_group(operand: Operand, is_weight: bool) -> Operand:
@@ -112,22 +141,13 @@ def linear(
     """`x_fp8`, if given, is multiplied in x's place, and x serves only the gradients. `out` must not be recorded."""
     if out is not None or not is_recorded(x, weight, bias):
         a = x_fp8 or fp8_activation(x, recipe, offs, sizes)
-        b = cached_weight(cache, weight, recipe) or fp8_weight(weight, recipe)
-        arguments = _gemm_arguments(a, b, offs, sizes, bias, recipe)
-        if out is None:
-            return guard_export(function, _ops.grouped_gemm(*arguments, out_dtype), x, weight, bias)
-        if kernel_recipe(recipe) in MX_WEIGHTS and torch.compiler.is_compiling():
-            scales = (a[1] if a[1].dtype == torch.float32 else a[1].view(torch.uint8), b[1].view(torch.uint8))
-            _ops.mx_gemm_out(out, a[0], b[0], *scales, offs, kernel_recipe(recipe), sizes, bias)
-        else:
-            _ops.grouped_gemm_out(out, *arguments)
-        return written(out)
+        b = Fp8Weight(*cached_weight(cache, weight, recipe) or fp8_weight(weight, recipe), bias)
+        y = gemm(a, b, offs, sizes, recipe, out_dtype, out)
+        return y if out is not None else guard_export(function, y, x, weight, bias)
 
     if len(weight.shape) == 2:
         x, weight, bias = _as_one_group(x, False), _as_one_group(weight, True), None if bias is None else bias[None]
         return linear(function, x, weight, None, None, bias, recipe, out_dtype, cache).squeeze(0)
-    x_data, x_scale, x_recipe = parts_of(x)
-    transposed = cached_weight(cache, weight, recipe, fp8_transposed_weight) if x_data.requires_grad else None
-    described, of_weight = projection(weight, bias, recipe, cache, transposed)
-    step = _Linear(function, described, out_dtype, x_recipe, layout_of(x_data))
-    return record(step, x_data, *of_weight, x_scale, offs, sizes, *(x_fp8 or (None, None)))
+    transposed = cached_transpose(cache, weight, recipe) if isinstance(x, Tensor) and x.requires_grad else None
+    projection = Projection(weight, bias, cached_weight(cache, weight, recipe), transposed)
+    return record(_Inputs(function, x, x_fp8, projection, offs, sizes, recipe, out_dtype))

@@ -1,24 +1,21 @@
 """Checking operands, plain or quantized, and turning them into the FP8 data and scales that the GEMMs read."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _ops
 from .._arguments import check_float
-from .._backends.choice import SM100_REQUESTED
 from .._core import MAX_AMAX_COLUMNS
 from .._formats.recipe import MX, PACKED, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
 from .._formats.table import PER_ROW, RECIPE_FORMATS, format_of
-from .._ops.definition import define_in_python
-from .._tensors.blocked_cache import as_read_fastest
+from .._ops.definition import implement_in_python
 from .._tensors.tensor import QuantizedTensor, check_packed_columns, wrap
 
 Operand = Tensor | QuantizedTensor
-Fp8 = tuple[Tensor, Tensor]
 
 _HAVE_TWO_FORMATS = tuple(
     name for name, (activations, weights) in RECIPE_FORMATS.items() if activations != weights and name not in PACKED
@@ -26,6 +23,13 @@ _HAVE_TWO_FORMATS = tuple(
 _FOLDED = Recipe("mxfp8", fold=True)
 _DEFAULT_ALIGNMENT = 128
 _STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
+
+
+class Fp8(NamedTuple):
+    """An operand as the GEMMs read it."""
+
+    data: Tensor
+    scale: Tensor
 
 
 def data_of(function: str, name: str, operand: Operand) -> Tensor:
@@ -74,31 +78,33 @@ def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_
         raise ValueError(f"{function}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
 
 
-def _prequantized(operand: QuantizedTensor, recipe: Recipe) -> Fp8:
-    if recipe.fold and operand.recipe.name in MX:
-        return _ops.fold(operand.data, operand.scale)
-    return operand.data, operand.scale
+def _kernel_scale(operand: QuantizedTensor) -> Tensor:
+    """The kernels read no 16-bit scales. Converting those on each call means that a write in place is seen."""
+    scale = operand.scale
+    return scale.float() if scale.dtype.itemsize == 2 else scale
 
 
-def _per_group(data: Tensor, scale: Tensor) -> Tensor:
-    return scale if scale.ndim else scale.expand(data.shape[:-2])
+def _weight_scale(weight: QuantizedTensor) -> Tensor:
+    scale = _kernel_scale(weight)
+    return scale if scale.ndim else scale.expand(weight.data.shape[:-2])
 
 
 def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
-    if isinstance(x, QuantizedTensor):
-        return _prequantized(x, recipe)
-    return _ops.quantize(x, recipe.name, None, recipe.rounding, recipe.fold, None, None, offs, sizes)
+    if not isinstance(x, QuantizedTensor):
+        return Fp8(*_ops.quantize(x, recipe.name, None, recipe.rounding, recipe.fold, None, None, offs, sizes))
+    if recipe.fold and x.recipe.name in MX:
+        return Fp8(*_ops.fold(x.data, x.scale))
+    return Fp8(x.data, _kernel_scale(x))
 
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     if isinstance(weight, QuantizedTensor):
-        if SM100_REQUESTED and kernel_recipe(recipe) in MX:
-            return weight.data, as_read_fastest(weight.scale)
-        data, scale = _prequantized(weight, recipe)
-        return data, _per_group(data, scale)
+        if recipe.fold and weight.recipe.name in MX:
+            return Fp8(*_ops.fold(weight.data, weight.scale))
+        return Fp8(weight.data, _weight_scale(weight))
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1 and recipe.name not in PACKED:
         return _quantize_transposed_weight(weight.mT, recipe)
-    return _ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold)
+    return Fp8(*_ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold))
 
 
 def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
@@ -106,7 +112,7 @@ def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | 
     by_rows = format_of(recipe.name, True, recipe.fold) is PER_ROW
     if by_rows and isinstance(weight, Tensor) and weight.stride(-1) == 1 and weight.shape[-1] <= MAX_AMAX_COLUMNS:
         data, scale, column_amax = _ops.quantize_trainable(weight, recipe.name, recipe.rounding, recipe.fold)
-        return (data, scale), column_amax
+        return Fp8(data, scale), column_amax
     return fp8_weight(weight, recipe), None
 
 
@@ -122,9 +128,7 @@ def fp8_transposed_weight(
         data, scale = fp8_weight(weight, recipe)
         return _quantize_transposed_weight(_ops.widen_e2m1(data), _FOLDED, scale, _FOLDED.name)
     if isinstance(weight, QuantizedTensor):
-        return _quantize_transposed_weight(
-            weight.data, recipe, _per_group(weight.data, weight.scale), weight.recipe.name
-        )
+        return _quantize_transposed_weight(weight.data, recipe, _weight_scale(weight), weight.recipe.name)
     if column_amax is not None or second_half is not None:
         return _quantize_transposed_weight(weight, recipe, column_amax=column_amax, second_half=second_half)
     return fp8_weight(weight.mT, recipe)
@@ -138,35 +142,26 @@ def _dgrad_weight(
     second_half: Tensor | None,
     own: Any,
     *recipe: Any,
-) -> Fp8:
+) -> tuple[Tensor, ...]:
     name, rounding, fold = recipe
     weight = data if scale is None else wrap(data, scale, Recipe(own))
-    return fp8_transposed_weight(weight, Recipe(name, rounding=rounding, fold=fold), column_amax, second_half)
+    return tuple(fp8_transposed_weight(weight, Recipe(name, rounding=rounding, fold=fold), column_amax, second_half))
 
 
-define_in_python(
-    "_dgrad_weight(Tensor grad, Tensor data, Tensor? scale, Tensor? column_amax, Tensor? second_half, "
-    "str? own_recipe, str recipe, str? rounding, bool fold) -> (Tensor, Tensor)",
-    _dgrad_weight,
-)
+implement_in_python("_dgrad_weight", _dgrad_weight)
 
 
 def dgrad_weight(
-    grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None, second_half: Tensor | None = None
+    grad: Tensor, weight: Operand, recipe: Recipe, column_amax: Tensor | None, second_half: Tensor | None
 ) -> Fp8:
-    """`fp8_transposed_weight`, kept in the backward pass.
-
-    The compiler would make it in forward and save it, as it is smaller than the weight. An operator that takes `grad`
-    cannot move there.
-    """
+    """`fp8_transposed_weight`, which the compiler cannot move out of the backward pass."""
     if not torch.compiler.is_compiling():
         return fp8_transposed_weight(weight, recipe, column_amax, second_half)
     data, scale, own = (
         (weight, None, None) if isinstance(weight, Tensor) else (weight.data, weight.scale, weight.recipe.name)
     )
-    return torch.ops.grouped_fp8._dgrad_weight.default(
-        grad, data, scale, column_amax, second_half, own, recipe.name, recipe.rounding, recipe.fold
-    )
+    options = (own, recipe.name, recipe.rounding, recipe.fold)
+    return Fp8(*_ops.dgrad_weight(grad, data, scale, column_amax, second_half, *options))
 
 
 def _quantize_transposed_weight(
@@ -202,10 +197,10 @@ def _quantize_transposed_weight(
     data = data.view(columns, groups, padded).transpose(0, 1)[..., :rows]
     format = format_of(recipe.name, True, recipe.fold)
     if not format.has_blocks:
-        return data, scale
+        return Fp8(data, scale)
     block = format.block_columns
     scale = scale.view(columns, groups, padded // block).transpose(0, 1)[..., : ceil_div(rows, block)]
-    return data, scale[:, :: format.block_rows]  # the operator repeats a square block's scale for each of its rows
+    return Fp8(data, scale[:, :: format.block_rows])  # the operator repeats a square block's scale for each row
 
 
 def group_alignment(recipe: Recipe) -> int:
@@ -231,4 +226,4 @@ def fp8_both_ways(
     data, scale, transposed, transposed_scale = _ops.quantize_transposed(
         x, extents, *options, None, None, None, x_row_of_row
     )
-    return (data, scale), (transposed, transposed_scale)
+    return Fp8(data, scale), Fp8(transposed, transposed_scale)

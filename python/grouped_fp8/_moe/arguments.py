@@ -1,22 +1,45 @@
 """The argument rules of `moe` and `experts`. They run on every call, so they read each attribute once."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arguments import check_device, check_group_count, check_integers, check_like
 from .._formats.gates import ACTIVATIONS, ActivationName, Gate, as_function, gate_and_up, is_fusable, is_gated
-from .._formats.recipe import RecipeLike
+from .._formats.recipe import Recipe, RecipeLike
 from .._linear.cache import WeightCache, check_cache
 from .._linear.operands import Operand, check_recipe, choose_recipe, data_of
 from .._ops.autograd import check_out_is_not_recorded
-from .layer import Layer
 
 Activation = ActivationName | Gate | Callable[[Tensor], Tensor]
 UpWeight = Operand | tuple[Operand, Operand]
 UpBias = Tensor | tuple[Tensor, Tensor]
+
+
+@dataclass
+class Layer:
+    """Checked weights and options. `ups` is one weight, or gate and up; `up_biases` has an entry for each."""
+
+    function: str
+    ups: tuple[Operand, ...]
+    up_biases: tuple[Tensor | None, ...]
+    down: Operand
+    down_bias: Tensor | None
+    activation: Any
+    is_fused: bool  # whether the quantizer applies the activation
+    recipe: Recipe
+    dtype: torch.dtype  # of the result
+    gemm_dtype: torch.dtype  # of what lies between the steps
+    cache: WeightCache | None
+    groups: int
+    hidden: int  # the features of a token
+    inner: int  # of an expert
+
+    def parameters(self) -> tuple[Operand | None, ...]:
+        return *self.ups, *self.up_biases, self.down, self.down_bias
 
 
 def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, expert_map: Tensor | None) -> None:
@@ -123,4 +146,7 @@ def checked_layer(
         check_out_is_not_recorded(function, out, x, *ups, *up_biases, w_down, bias_down)
     if is_pair and is_fused and isinstance(gate := as_function(activation), Gate) and gate.interleaved:
         activation = replace(gate, interleaved=False)  # a pair's products are written as two halves
-    return Layer(function, ups, up_biases, w_down, bias_down, activation, is_fused, recipe, dtype, cache)
+    is_cast = dtype is torch.float32 and device.type != "meta" and torch.is_autocast_enabled(device.type)
+    dtypes = dtype, torch.get_autocast_dtype(device.type) if is_cast else dtype
+    weights = ups, up_biases, w_down, bias_down
+    return Layer(function, *weights, activation, is_fused, recipe, *dtypes, cache, groups, hidden, inner)

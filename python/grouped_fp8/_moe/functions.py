@@ -8,6 +8,8 @@ from .._linear.cache import WeightCache
 from .._linear.operands import Operand, data_of
 from .._ops.autograd import check_out_is_not_recorded
 from .arguments import Activation, UpBias, UpWeight, check_routing, checked_layer
+from .paths import on_rows, on_tokens
+from .rows import Picks, SortedRows
 
 
 def moe(
@@ -64,7 +66,7 @@ def moe(
     layer = checked_layer("moe", "x", x, data, w_up, w_down, bias_up, bias_down, activation, recipe, out, cache)
     if out is not None:
         check_out_is_not_recorded("moe", expert_weights)
-    return layer.on_tokens(x, expert_ids, expert_weights, expert_map, weight_input, out)
+    return on_tokens(layer, x, Picks(expert_ids, expert_weights, expert_map, weight_input), out)
 
 
 def experts(
@@ -109,9 +111,9 @@ def experts(
     layer = checked_layer(
         "experts", "rows", rows, data, w_up, w_down, bias_up, bias_down, activation, recipe, out, cache
     )
-    offs, sizes = check_groups("experts", "rows", data, offs, sizes, w_down.shape[0])
+    offs, sizes = check_groups("experts", "rows", data, offs, sizes, layer.groups)
     if row_weights is not None:
         check_like("experts", "row_weights", row_weights, data.shape[:-1], data.device)
         if out is not None:
             check_out_is_not_recorded("experts", row_weights)
-    return layer.on_rows(rows, offs, sizes, row_weights, out)
+    return on_rows(layer, rows, SortedRows(offs, sizes), row_weights, out)

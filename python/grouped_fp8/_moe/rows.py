@@ -1,159 +1,230 @@
-"""Where a layer's rows are, and bringing an activation to them in FP8."""
+"""Where a layer's rows are, and the GEMMs that lead to them and back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _ops
-from .._formats.gates import ActivationOptions
 from .._formats.recipe import Recipe, kernel_recipe
-from .._linear.operands import Fp8, fp8_activation, group_alignment, row_count, transposed_length
-from .._ops.autograd import Tensors
-from .._ops.definition import define_in_python
+from .._linear.operands import Fp8, fp8_activation, group_alignment, row_count
+from .._linear.projection import Fp8Weight, gemm
+from .._ops.autograd import is_watched, written
+from .._ops.moe import write_used_rows
+from .._records import Record
 
 # With more picks than this, a copy of each token for each pick is too large to save, and worth not making.
 _MAX_COPIED_PICKS = 2
 
 
-def _multiply_used_rows(a: Tensor, a_scale: Tensor, *rest: Any) -> Tensor:
-    *parts, offs, sizes, recipe, fast_accum, dtype = rest
-    weights = [parts[:3]] if parts[3] is None else [parts[:3], parts[3:]]
-    out = a.new_empty(*a.shape[:-1], len(weights) * parts[0].shape[1], dtype=dtype)
-    for columns, (b, b_scale, bias) in zip(out.chunk(len(weights), -1), weights, strict=True):
-        _ops.grouped_gemm_out(columns, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum)
-    return out
+class Dispatched(NamedTuple):
+    """Tokens in FP8, each copied to its rows."""
+
+    data: Tensor
+    scale: Tensor
 
 
-define_in_python(
-    "_multiply_used_rows(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? b2, "
-    "Tensor? b2_scale, Tensor? bias2, Tensor? offs, Tensor? sizes, str recipe, bool fast_accum, ScalarType dtype) "
-    "-> Tensor",
-    _multiply_used_rows,
-)
+# The first two have a row for each token.
+Tokens = Tensor | Fp8 | Dispatched
 
 
-def multiply_used_rows(
-    a: Tensors,
-    weights: Sequence[Tensors],
-    offs: Tensor | None,
-    sizes: Tensor | None,
+def data_and_scale(x: Tokens) -> tuple[Tensor, Tensor | None]:
+    """As the operators take tokens."""
+    return (x, None) if isinstance(x, Tensor) else x
+
+
+def _multiply_used_rows(
+    a: Fp8 | Dispatched,
+    weights: Sequence[Fp8Weight],
+    rows: "Rows",
     recipe: Recipe,
     dtype: torch.dtype,
+    row_weights: Tensor | None = None,
 ) -> Tensor:
-    """The products with one or two of (data, scale, bias), side by side. Rows outside the groups are not written."""
-    second = weights[1] if len(weights) > 1 else (None, None, None)
-    return torch.ops.grouped_fp8._multiply_used_rows.default(
-        *a, *weights[0], *second, offs, sizes, kernel_recipe(recipe), recipe.fast_accum, dtype
-    )
-
-
-def fp8_activated(
-    hidden: Tensor, activation: ActivationOptions, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None
-) -> Fp8:
-    name, *gate = activation
-    return _ops.quantize(hidden, recipe.name, name, recipe.rounding, recipe.fold, None, None, offs, sizes, *gate)
+    # Whatever traces or replays operators must see one, and not writes into an empty tensor.
+    multiply = _ops.write_used_rows if is_watched() else write_used_rows
+    options = (rows.offs, rows.sizes, row_weights, kernel_recipe(recipe), recipe.fast_accum, dtype)
+    return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])  # type: ignore[arg-type]
 
 
 @dataclass
-class Rows:
-    """The groups and, in `moe`, the routing. In `experts`, each row is its own token.
-
-    An activation's FP8 form has a row for each token if `keeps_token_order`, and otherwise one for each row.
-    """
+class SortedRows(Record):
+    """The rows of `experts`, each of which is its own token."""
 
     offs: Tensor | None
     sizes: Tensor | None
-    row_of_slot: Tensor | None
-    slot_of_row: Tensor | None
-    token_of_row: Tensor | None
-    extents: Tensor
+
+    slot_of_row: ClassVar[None] = None
+    keeps_token_order: ClassVar[bool] = False
+
+    def count(self, x: Tensor) -> int:
+        return row_count(x)
+
+    def extents(self, x: Tensor, recipe: Recipe) -> Tensor:
+        return _ops.group_extents(x, self.offs, self.sizes, group_alignment(recipe))
+
+    def token_of_row(self) -> None:
+        return None
+
+    def row_of_each_slot(self, x: Tensor) -> Tensor:
+        return torch.arange(row_count(x), dtype=torch.int32, device=x.device)[:, None]
+
+    def gather(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        return x if weights is None else x * weights.float()[..., None]
+
+    def quantize(self, x: Tensor, recipe: Recipe) -> Fp8:
+        return fp8_activation(x, recipe, self.offs, self.sizes)
+
+    def multiply(self, x: Tokens, weights: Sequence[Fp8Weight], recipe: Recipe, dtype: torch.dtype) -> Tensor:
+        a = self.quantize(x, recipe) if isinstance(x, Tensor) else x
+        return _multiply_used_rows(a, weights, self, recipe, dtype)
+
+    def multiply_back(
+        self,
+        a: Fp8,
+        weight: Fp8Weight,
+        recipe: Recipe,
+        pick_dtype: torch.dtype,
+        dtype: torch.dtype,
+        routing_weights: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        row_weights = None if routing_weights is None else routing_weights.float()
+        return gemm(a, weight, self.offs, self.sizes, recipe, dtype, out, row_weights)
+
+
+@dataclass
+class Routing(Record):
+    """The rows that tokens go to. -1 stands for none."""
+
+    row_of_slot: Tensor  # [T, k]
+    slot_of_row: Tensor
+
+    def token_of_row(self) -> Tensor:
+        return self.slot_of_row // max(self.row_of_slot.shape[1], 1)
+
+    def gather(self, x: Tensor, weights: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Each row's token, times its slot's weight; or zeros."""
+        of_rows = None if weights is None else self._weight_of_row(weights)[:, None]
+        return _ops.gather_sum(x, self.token_of_row()[:, None], of_rows, dtype)
+
+    def combine(self, picks: Tensor, weights: Tensor | None, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """The sum of each token's rows, times their slots' weights."""
+        if out is None:
+            return _ops.gather_sum(picks, self.row_of_slot, weights, dtype)
+        _ops.gather_sum_out(out, picks, self.row_of_slot, weights)
+        return written(out)
+
+    def _weight_of_row(self, weights: Tensor) -> Tensor:
+        return weights.flatten()[self.slot_of_row]
+
+
+@dataclass
+class RoutedRows(Routing):
+    """The rows of `moe`: its slots, sorted by expert. Rows past the last group may hold anything."""
+
+    offs: Tensor
+    experts: int  # that the router chose among, on all ranks together
+
+    sizes: ClassVar[None] = None
 
     @property
     def keeps_token_order(self) -> bool:
-        return self.row_of_slot is not None and self.row_of_slot.shape[1] > _MAX_COPIED_PICKS
-
-    @property
-    def fp8_row_of_row(self) -> Tensor | None:
-        return self.token_of_row if self.keeps_token_order else None
+        """Whether `quantize` gives a row for each token."""
+        return self.row_of_slot.shape[1] > _MAX_COPIED_PICKS
 
     def count(self, x: Tensor) -> int:
-        return row_count(x) if self.slot_of_row is None else self.slot_of_row.shape[0]
+        return self.slot_of_row.shape[0]
 
-    def quantize(self, x: Tensor, recipe: Recipe) -> Fp8:
-        if self.row_of_slot is None:
-            return fp8_activation(x, recipe, self.offs, self.sizes)
-        return fp8_activation(x, recipe, None, None) if self.keeps_token_order else self._to_rows((x, None), recipe)
+    def extents(self, x: Tensor, recipe: Recipe) -> Tensor:
+        return _ops.group_extents(self.slot_of_row[:, None], self.offs, None, group_alignment(recipe))
 
-    def _to_rows(self, tokens: Tensors, recipe: Recipe) -> Fp8:
-        return _ops.to_rows(*tokens, self.row_of_slot, recipe.name, recipe.rounding, recipe.fold)
+    def row_of_each_slot(self, x: Tensor) -> Tensor:
+        return self.row_of_slot
 
-    def multiply(
-        self,
-        tokens: Tensors,
-        fp8: Tensors | None,
-        weights: Sequence[Tensors],
-        recipe: Recipe,
-        dtype: torch.dtype,
-        share: tuple[int, int],
-    ) -> Tensor:
-        """`multiply_used_rows` of each row's token.
+    def quantize(self, x: Tensor, recipe: Recipe) -> Fp8 | Dispatched:
+        return fp8_activation(x, recipe, None, None) if self.keeps_token_order else self._dispatched(x, recipe)
 
-        `tokens` is a plain tensor and None, or FP8 data and scales. `fp8` is `quantize`'s result for them, if there is
-        one. `share` is the fraction of the rows that is likely to be in use.
-        """
-        if fp8 is not None and self.keeps_token_order:
-            tokens, fp8 = fp8, None
-        if fp8 is None and self.row_of_slot is None:
-            fp8 = self.quantize(tokens[0], recipe) if tokens[1] is None else tokens
-        if fp8 is not None or len(weights) > 1:
-            a = fp8 or self._to_rows(tokens, recipe)
-            return multiply_used_rows(a, weights, self.offs, self.sizes, recipe, dtype)
-        unused = self.count(tokens[0]) * (share[1] - share[0]) // share[1]
+    def multiply(self, x: Tokens, weights: Sequence[Fp8Weight], recipe: Recipe, dtype: torch.dtype) -> Tensor:
+        """For each row, its token's products with one weight or two, side by side."""
+        if isinstance(x, Dispatched):
+            return _multiply_used_rows(x, weights, self, recipe, dtype)
+        if len(weights) > 1:
+            return _multiply_used_rows(self._dispatched(x, recipe), weights, self, recipe, dtype)
+        unused = self.slot_of_row.shape[0] * (self.experts - self.offs.shape[0]) // self.experts
         options = (recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum, unused, dtype)
-        return _ops.multiply_tokens(*tokens, self.offs, self.row_of_slot, self.slot_of_row, *weights[0], *options)
+        routing = (self.offs, self.row_of_slot, self.slot_of_row)
+        return _ops.multiply_tokens(*data_and_scale(x), *routing, *weights[0], *options)
 
     def multiply_back(
-        self, a: Tensors, weight: Tensors, recipe: Recipe, dtype: torch.dtype, slot_weights: Tensor | None = None
+        self,
+        a: Fp8,
+        weight: Fp8Weight,
+        recipe: Recipe,
+        pick_dtype: torch.dtype,
+        dtype: torch.dtype,
+        routing_weights: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        """The rows' product with (data, scale, bias), summed for each token."""
-        if self.row_of_slot is not None:
-            products = multiply_used_rows(a, [weight], self.offs, None, recipe, dtype)
-            return _ops.gather_sum(products, self.row_of_slot, slot_weights)
-        (b, b_scale, bias), name = weight, kernel_recipe(recipe)
-        return _ops.grouped_gemm(a[0], b, a[1], b_scale, self.offs, name, self.sizes, bias, recipe.fast_accum, dtype)
+        """For each token, the weighted sum of its rows' products."""
+        row_weights = None
+        if routing_weights is not None and pick_dtype == torch.float16:  # which a pick may not fit until it is weighted
+            row_weights, routing_weights = self._weight_of_row(routing_weights).float(), None
+        picks = _multiply_used_rows(a, [weight], self, recipe, pick_dtype, row_weights)
+        return self.combine(picks, routing_weights, dtype, out)
 
-    def transpose(self, data: Tensor, recipe: Recipe, exponents: Tensor | None = None) -> Fp8:
-        """For wgrad. Data with `exponents` has a row for each row, and any other is `quantize`'s."""
-        index = self.fp8_row_of_row if exponents is None else None
-        length = transposed_length(self.count(data), self.extents, recipe)
-        return _ops.transpose_fp8(data, self.extents, group_alignment(recipe), length, exponents, index)
-
-    def gather(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each row's token, times the row's weight. Rows outside the groups may hold anything."""
-        if self.token_of_row is None:
-            return x if weights is None else x * weights.float()[..., None]
-        of_rows = None if weights is None else weights.flatten()[self.slot_of_row, None]
-        return _ops.gather_sum(x, self.token_of_row[:, None], of_rows)
-
-    def dot_with_groups(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """For each slot, its token's dot product with its group's row of `vectors`, or 0."""
-        tokens, rows = x.flatten(0, -2), self.row_of_slot
-        if rows is None:
-            rows = torch.arange(tokens.shape[0], dtype=torch.int32, device=x.device)[:, None]
-        ends = self.extents[:, 0] + self.extents[:, 1]
-        group = torch.searchsorted(ends, rows, out_int32=True, right=True)
-        inside = (group < ends.shape[0]) & (rows >= self.extents[:, 0][group.clamp_max(ends.shape[0] - 1)])
-        return _ops.gather_dot(vectors.to(x.dtype), group.where(inside, -1), tokens)
+    def _dispatched(self, x: Tensor | Fp8, recipe: Recipe) -> Dispatched:
+        return Dispatched(
+            *_ops.to_rows(*data_and_scale(x), self.row_of_slot, recipe.name, recipe.rounding, recipe.fold)
+        )
 
 
-def find_rows(
-    x: Tensor, offs: Tensor | None, sizes: Tensor | None, row_of_slot: Any, slot_of_row: Any, recipe: Recipe
-) -> Rows:
-    """The last two tensors are None if x is sorted already."""
-    is_routed = row_of_slot is not None
-    token_of_row = slot_of_row // max(row_of_slot.shape[1], 1) if is_routed else None
-    extents = _ops.group_extents(slot_of_row[:, None] if is_routed else x, offs, sizes, group_alignment(recipe))
-    return Rows(offs, sizes, row_of_slot, slot_of_row, token_of_row, extents)
+Rows = SortedRows | RoutedRows
+
+
+class Picks(NamedTuple):
+    """What the router chose."""
+
+    ids: Tensor
+    weights: Tensor
+    expert_map: Tensor | None
+    weight_input: bool
+
+    @property
+    def weights_before(self) -> Tensor | None:
+        return self.weights if self.weight_input else None
+
+    @property
+    def weights_after(self) -> Tensor | None:
+        return None if self.weight_input else self.weights
+
+    def sliced(self, tokens: slice) -> "Picks":
+        return Picks(self.ids[tokens], self.weights[tokens], self.expert_map, self.weight_input)
+
+    def route(self, groups: int) -> RoutedRows:
+        return self._rows(groups, *_ops.route(self.ids, groups, self.expert_map))
+
+    def dispatch(self, x: Tokens, groups: int, recipe: Recipe) -> tuple[Dispatched, RoutedRows]:
+        """Routes, and brings the tokens to their rows in the same kernel, times any `weights_before`."""
+        options = (self.expert_map, self.weights_before, groups, recipe.name, recipe.rounding, recipe.fold)
+        data, scale, *routing = _ops.dispatch(*data_and_scale(x), self.ids, *options)
+        return Dispatched(data, scale), self._rows(groups, *routing)
+
+    def _rows(self, groups: int, offs: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> RoutedRows:
+        experts = groups if self.expert_map is None else max(groups, self.expert_map.shape[0])
+        return RoutedRows(row_of_slot, slot_of_row, offs, experts)
+
+
+def group_of_row(extents: Tensor, rows: Tensor) -> Tensor:
+    """-1 for a row outside the groups."""
+    starts, ends = extents[:, 0], extents[:, 0] + extents[:, 1]
+    group = torch.searchsorted(ends, rows, out_int32=True, right=True)
+    is_inside = (group < ends.shape[0]) & (rows >= starts[group.clamp_max(ends.shape[0] - 1)])
+    return group.where(is_inside, -1)
+
+
+def are_valid(extents: Tensor) -> Tensor:
+    """Whether the offsets or sizes behind them were."""
+    return extents[0, 1] >= 0

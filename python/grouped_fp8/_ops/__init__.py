@@ -26,12 +26,14 @@ transpose_fp8 = torch.ops.grouped_fp8._transpose_fp8.default
 wgrad_gemm = torch.ops.grouped_fp8._wgrad_gemm.default
 wgrad_gemm_bf16 = torch.ops.grouped_fp8._wgrad_gemm_bf16.default
 pad_columns = torch.ops.grouped_fp8._pad_columns.default
+dgrad_weight = torch.ops.grouped_fp8._dgrad_weight.default
 group_sums = torch.ops.grouped_fp8._group_sums.default
 
 route = torch.ops.grouped_fp8._route.default
 dispatch = torch.ops.grouped_fp8._dispatch.default
 to_rows = torch.ops.grouped_fp8._to_rows.default
 multiply_tokens = torch.ops.grouped_fp8._multiply_tokens.default
+write_used_rows = torch.ops.grouped_fp8._write_used_rows.default
 gather_sum = torch.ops.grouped_fp8._gather_sum.default
 gather_sum_out = torch.ops.grouped_fp8._gather_sum_out.default
 gather_dot = torch.ops.grouped_fp8._gather_dot.default

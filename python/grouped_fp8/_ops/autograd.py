@@ -3,35 +3,44 @@
 Under autograd, torch.func and torch.export, a derivative is either right or an error. It is never silently zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._records import Outline, flatten
 from .definition import LIBRARY
 
-Tensors = Sequence[Any]  # each a Tensor or None
+NeedsGrad = Callable[[object], bool]
 
 
-class Step(Protocol):
-    """A differentiable function of tensors. `wanted` says which inputs need a gradient."""
+class Backward(Protocol):
+    """A record of what a forward pass saved."""
+
+    def backward(self, grad: Tensor) -> object:
+        """Each gradient, under the name of its input. It may drop what it has used, to free memory early."""
+
+
+class Differentiable(Protocol):
+    """A record of a function's inputs."""
 
     @property
-    def name(self) -> str:
+    def function(self) -> str:
         """The public function that errors name."""
 
-    def forward(self, inputs: Tensors, wanted: Sequence[bool]) -> tuple[Tensor, Tensors]:
-        """The result, and what to save for backward."""
-
-    def backward(self, grad: Tensor, saved: list[Any], wanted: Sequence[bool]) -> Tensors:
-        """The gradients of the first inputs. The others have none. It may empty `saved`, to free memory early."""
+    def forward(self, needs_grad: NeedsGrad) -> tuple[Tensor, Backward]: ...
 
 
 def is_transformed() -> bool:
     """Under torch.func or forward-mode autograd, where `requires_grad` does not tell what is differentiated."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether anything traces, replays or transforms the operators that are called."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or is_transformed()
 
 
 # torch 2.11 compiles torch.compiler.is_exporting() as always true, so its flag is read. Newer torch has no such flag.
@@ -55,35 +64,33 @@ def is_recorded(*values: object) -> bool:
     return not _is_exporting() if _requires_grad(values) else is_transformed()
 
 
-def record(step: Step, *inputs: Tensor | None) -> Tensor:
-    return (_TransformedStep if is_transformed() else _RecordedStep).apply(step, *inputs)
+def record(inputs: Differentiable) -> Tensor:
+    """Runs it as one step of autograd."""
+    outline, tensors = flatten(inputs)
+    return (_TransformedStep if is_transformed() else _RecordedStep).apply(inputs.function, outline, *tensors)
 
 
-def _no_second_derivative(step: Step) -> str:
-    return f"{step.name}: has no second derivative, so create_graph=True is not supported"
-
-
-def _padded(gradients: Tensors, wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    """One for each of `apply`'s arguments."""
-    return None, *gradients, *[None] * (len(wanted) - len(gradients))
+def _no_second_derivative(function: str) -> str:
+    return f"{function}: has no second derivative, so create_graph=True is not supported"
 
 
 class _RecordedStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, *inputs: Tensor | None) -> Tensor:
-        ctx.step, ctx.wanted = step, ctx.needs_input_grad[1:]
-        result, saved = step.forward(inputs, ctx.wanted)
-        ctx.save_for_backward(*saved)
+    def forward(ctx: Any, function: str, outline: Outline[Differentiable], *tensors: Tensor) -> Tensor:
+        result, saved = outline.filled(tensors).forward(lambda value: isinstance(value, Tensor) and value.requires_grad)
+        saved_outline, saved_tensors = flatten(saved)
+        ctx.function, ctx.inputs, ctx.saved = function, outline, saved_outline
+        ctx.save_for_backward(*saved_tensors)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(_no_second_derivative(ctx.step))
-        saved = list(ctx.saved_tensors)
+            raise RuntimeError(_no_second_derivative(ctx.function))
+        saved = ctx.saved.filled(ctx.saved_tensors)
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        return _padded(ctx.step.backward(grad, saved, ctx.wanted), ctx.wanted)
+        return None, None, *ctx.inputs.counterparts(saved.backward(grad))
 
 
 class _TransformedStep(torch.autograd.Function):
@@ -92,28 +99,30 @@ class _TransformedStep(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: Step, *inputs: Tensor | None) -> Tensor:
-        return step.forward(inputs, [False] * len(inputs))[0]
+    def forward(function: str, outline: Outline[Differentiable], *tensors: Tensor) -> Tensor:
+        return outline.filled(tensors).forward(lambda value: False)[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.step = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+        ctx.function, ctx.inputs, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tensors = ctx.saved_tensors
+        wanted = [tensor for tensor, is_wanted in zip(tensors, ctx.needs_input_grad[2:], strict=True) if is_wanted]
         with torch.no_grad():
-            gradients = ctx.step.backward(grad, list(ctx.step.forward(inputs, wanted)[1]), wanted)
+            _, saved = ctx.inputs.filled(tensors).forward(lambda value: any(value is each for each in wanted))
+            gradients = ctx.inputs.counterparts(saved.backward(grad))
         # torch.func always asks for a graph, so the refusal waits until something differentiates that.
-        message = _no_second_derivative(ctx.step)
-        return _padded([g if g is None else _Refusal.apply(g, message, grad, *inputs) for g in gradients], wanted)
+        message = _no_second_derivative(ctx.function)
+        return None, None, *(g if g is None else _Refusal.apply(g, message, grad, *tensors) for g in gradients)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
         raise NotImplementedError(
-            f"{ctx.step.name}: has no forward-mode derivative (jvp, jacfwd); use torch.func.vjp or jacrev"
+            f"{ctx.function}: has no forward-mode derivative (jvp, jacfwd); use torch.func.vjp or jacrev"
         )
 
 
@@ -142,8 +151,24 @@ def _refuse_backward(result: Tensor, function: str, inputs: list[Tensor]) -> Ten
     return _Refusal.apply(result, message, *inputs)
 
 
+def _alias_refusing_backward(result: Tensor, function: str, inputs: list[Tensor]) -> Tensor:
+    """`run_decompositions()` traces through this, and can keep no operator that returns its own input."""
+    if _is_exporting():
+        return torch.ops.grouped_fp8._copy_refusing_backward.default(result, function, inputs)
+    return _refuse_backward(result, function, inputs)
+
+
+def _copy_refusing_backward(result: Tensor, function: str, inputs: list[Tensor]) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        copy = torch.ops.grouped_fp8._copy_refusing_backward.default(result, function, inputs)
+    return _refuse_backward(copy, function, inputs)
+
+
 LIBRARY.define("_refuse_backward(Tensor(a) result, str function, Tensor[] inputs) -> Tensor(a)")
-LIBRARY.impl("_refuse_backward", _refuse_backward, "CompositeImplicitAutograd")
+LIBRARY.impl("_refuse_backward", _alias_refusing_backward, "CompositeImplicitAutograd")
+LIBRARY.define("_copy_refusing_backward(Tensor result, str function, Tensor[] inputs) -> Tensor")
+LIBRARY.impl("_copy_refusing_backward", lambda result, *_: result.clone(), "CompositeExplicitAutograd")
+LIBRARY.impl("_copy_refusing_backward", _copy_refusing_backward, "Autograd")
 
 
 def guard_export(function: str, result: Tensor, *inputs: object) -> Tensor:

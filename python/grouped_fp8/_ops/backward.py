@@ -8,7 +8,7 @@ from torch import Tensor
 from .._backends.portable import activation, backward
 from .._formats.storage import empty_quantized, empty_transposed
 from .._formats.table import PER_ROW
-from .definition import define
+from .definition import declare, define
 
 
 @define("_group_extents(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_extents)
@@ -161,3 +161,11 @@ def _(source: Tensor, extents: Tensor, alignment: int, columns: int) -> Tensor:
 @define("_group_sums(Tensor x, Tensor extents) -> Tensor", backward.group_sums)
 def _(x: Tensor, extents: Tensor) -> Tensor:
     return x.new_empty(extents.shape[0], x.shape[-1], dtype=torch.float32)
+
+
+# A weight's transpose in FP8, which _linear/operands.py makes. It takes `grad` only to stay in the backward pass: the
+# compiler would otherwise make it in forward and save it, as it is smaller than the weight.
+declare(
+    "_dgrad_weight(Tensor grad, Tensor data, Tensor? scale, Tensor? column_amax, Tensor? second_half, "
+    "str? own_recipe, str recipe, str? rounding, bool fold) -> (Tensor, Tensor)"
+)

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from .._backends.portable.common import as_kernel
 from .._backends.triton.operators import preferring_triton
 
+Kernel = Callable[..., Any]
+
 LIBRARY = torch.library.Library("grouped_fp8", "DEF")
 
 
-def _refusing_mixed_meta(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+def _refusing_mixed_meta(name: str, fake: Kernel) -> Kernel:
     """One meta operand sends a call to the fake kernel, whose result on a real device would be unwritten memory."""
 
     def checked(*args: Any) -> Any:
@@ -41,8 +44,6 @@ def _refusing_mixed_meta(name: str, fake: Callable[..., Any]) -> Callable[..., A
 def _loop_under_vmap(name: str) -> None:
     """Torch's own loop would do, but on a GPU it cannot stack e8m0 scales."""
     operator = getattr(torch.ops.grouped_fp8, name).default
-    if operator._schema.is_mutable:
-        return
 
     def stack(parts: Sequence[Tensor]) -> Tensor:
         if parts[0].dtype != torch.float8_e8m0fnu:
@@ -63,8 +64,25 @@ def _loop_under_vmap(name: str) -> None:
     torch.library.register_vmap(f"grouped_fp8::{name}", loop, lib=LIBRARY)
 
 
-def _define_twin(schema: str, kernel: Callable[..., Any]) -> None:
-    """Its strings arrive as lists of bytes; csrc/bindings/boxing.h says why. No other argument is a list."""
+def declare(schema: str, differentiable: bool = False) -> str:
+    """An operator that has no kernel yet. Returns its name."""
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    if not differentiable:
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    operator = getattr(torch.ops.grouped_fp8, name).default
+    if operator._schema.is_mutable:
+        SAC_IGNORED_OPS.add(operator)  # selective checkpointing would save its result, None, and then skip the write
+    else:
+        _loop_under_vmap(name)
+    return name
+
+
+def _register_fake(name: str, fake: Kernel) -> None:
+    torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
+
+
+def _register_with_twin(name: str, kernel: Kernel) -> None:
+    """The twin's strings arrive as lists of bytes; csrc/bindings/boxing.h says why. No other argument is a list."""
 
     def decoded(argument: Any) -> Any:
         return bytes(argument).decode() if isinstance(argument, list) else argument
@@ -72,35 +90,37 @@ def _define_twin(schema: str, kernel: Callable[..., Any]) -> None:
     def twin(*args: Any, **kwargs: Any) -> Any:
         return kernel(*map(decoded, args), **{key: decoded(value) for key, value in kwargs.items()})
 
-    name = LIBRARY.define("_portable_" + re.sub(r"\bstr\b", "int[]", schema))
-    LIBRARY.impl(name, twin, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(f"_portable_{name}", twin, "CompositeExplicitAutograd")
+    LIBRARY.impl(f"_portable_{name}", torch.library.fallthrough_kernel, "Autograd")
 
 
-def define(
-    schema: str, portable: Callable[..., Any], differentiable: bool = False
-) -> Callable[[Callable[..., Any]], None]:
-    """Decorates an operator's fake kernel."""
-    name = schema.partition("(")[0]
+def define(schema: str, portable: Kernel | None = None, differentiable: bool = False) -> Callable[[Kernel], None]:
+    """Decorates the fake kernel of an operator that the CUDA library has.
 
-    def register(fake: Callable[..., Any]) -> None:
-        kernel = preferring_triton(name, portable) or as_kernel(portable)
-        LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, fake), lib=LIBRARY)
-        if not differentiable:
-            LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        _define_twin(schema, kernel)
-        _loop_under_vmap(name)
+    One that fuses other operators has no portable kernel of its own: `implement_in_steps` gives it those.
+    """
+
+    def register(fake: Kernel) -> None:
+        name = declare(schema, differentiable)
+        LIBRARY.define("_portable_" + re.sub(r"\bstr\b", "int[]", schema))
+        _register_fake(name, fake)
+        if portable is not None:
+            _register_with_twin(name, preferring_triton(name, portable))
 
     return register
 
 
-def define_in_python(schema: str, function: Callable[..., Any]) -> None:
-    """An operator that only calls others, which the compiler cannot take apart. It is its own fake kernel."""
-    name = schema.partition("(")[0]
-    LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+def implement_in_steps(name: str, steps: Kernel) -> None:
+    """`steps` only calls other operators, each of which chooses its own backend."""
+    _register_with_twin(name, as_kernel(steps, is_slow=False))
+
+
+def implement_in_python(name: str, function: Kernel) -> None:
+    """For an operator that only keeps the compiler from taking `function` apart. That is its own fake kernel."""
     LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"grouped_fp8::{name}", _refusing_mixed_meta(name, function), lib=LIBRARY)
-    _loop_under_vmap(name)
+    _register_fake(name, function)
+
+
+def define_in_python(schema: str, function: Kernel) -> None:
+    implement_in_python(declare(schema), function)

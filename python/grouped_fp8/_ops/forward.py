@@ -17,7 +17,7 @@ _GEMM = (
 )
 
 
-@define(f"grouped_gemm({_GEMM}, ScalarType? out_dtype=None) -> Tensor", gemm.grouped_gemm)
+@define(f"grouped_gemm({_GEMM}, ScalarType? out_dtype=None, Tensor? row_weights=None) -> Tensor", gemm.grouped_gemm)
 def _(
     a: Tensor,
     b: Tensor,
@@ -29,11 +29,12 @@ def _(
     bias: Tensor | None = None,
     fast_accum: bool = False,
     out_dtype: torch.dtype | None = None,
+    row_weights: Tensor | None = None,
 ) -> Tensor:
     return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=out_dtype or torch.bfloat16)
 
 
-@define(f"grouped_gemm_out(Tensor(a!) out, {_GEMM}) -> ()", gemm.grouped_gemm_out)
+@define(f"grouped_gemm_out(Tensor(a!) out, {_GEMM}, Tensor? row_weights=None) -> ()", gemm.grouped_gemm_out)
 def _(*args: Any) -> None:
     return None
 

@@ -28,6 +28,6 @@ define_in_python(
 )
 define_in_python(
     "_mx_gemm_out(Tensor(a!) out, Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? offs, str recipe, "
-    "Tensor? sizes, Tensor? bias) -> ()",
+    "Tensor? sizes, Tensor? bias, bool fast_accum=False, Tensor? row_weights=None) -> ()",
     _mx_gemm_out,
 )

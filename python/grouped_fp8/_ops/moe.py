@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .._backends.portable import moe
+from .._formats.recipe import gemm_recipe
 from .._formats.storage import empty_dispatched
-from .definition import define
+from .definition import define, define_in_python, implement_in_steps
 
 
 def _empty_routing(expert_ids: Tensor, groups: int) -> tuple[Tensor, ...]:
@@ -65,7 +66,6 @@ def _(
     "_multiply_tokens(Tensor x, Tensor? x_scale, Tensor offs, Tensor row_of_slot, Tensor slot_of_row, Tensor w, "
     "Tensor w_scale, Tensor? bias, str recipe, str? rounding, bool fold, bool fast_accum, SymInt likely_unused_rows, "
     "ScalarType dtype) -> Tensor",
-    moe.multiply_tokens,
 )
 def _(
     x: Tensor, x_scale: Tensor | None, offs: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, w: Tensor, *rest: Any
@@ -74,10 +74,68 @@ def _(
     return x.new_empty(slot_of_row.shape[0], w.shape[1], dtype=rest[-1])
 
 
-@define("_gather_sum(Tensor rows, Tensor index, Tensor? weights) -> Tensor", moe.gather_sum)
-def _(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+def _multiply_tokens(
+    x: Tensor,
+    x_scale: Tensor | None,
+    offs: Tensor,
+    row_of_slot: Tensor,
+    slot_of_row: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    rounding: str | None,
+    fold: bool,
+    fast_accum: bool,
+    likely_unused_rows: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    ops = torch.ops.grouped_fp8
+    data, scale = ops._to_rows(x, x_scale, row_of_slot, recipe, rounding, fold)
+    return ops.grouped_gemm(data, w, scale, w_scale, offs, gemm_recipe(recipe, fold), None, bias, fast_accum, dtype)
+
+
+implement_in_steps("_multiply_tokens", _multiply_tokens)
+
+
+def write_used_rows(
+    a: Tensor,
+    a_scale: Tensor,
+    offs: Tensor | None,
+    sizes: Tensor | None,
+    row_weights: Tensor | None,
+    recipe: str,
+    fast_accum: bool,
+    dtype: torch.dtype,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    b2: Tensor | None = None,
+    b2_scale: Tensor | None = None,
+    bias2: Tensor | None = None,
+) -> Tensor:
+    """The products with one weight or two, side by side. Rows outside the groups are not written."""
+    gemm, features = torch.ops.grouped_fp8.grouped_gemm_out.default, b.shape[1]
+    out = a.new_empty(*a.shape[:-1], features if b2 is None else 2 * features, dtype=dtype)
+    first = out if b2 is None else out[..., :features]
+    gemm(first, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights)
+    if b2 is not None:
+        gemm(out[..., features:], a, b2, a_scale, b2_scale, offs, recipe, sizes, bias2, fast_accum, row_weights)
+    return out
+
+
+define_in_python(
+    "_write_used_rows(Tensor a, Tensor a_scale, Tensor? offs, Tensor? sizes, Tensor? row_weights, str recipe, "
+    "bool fast_accum, ScalarType dtype, Tensor b, Tensor b_scale, Tensor? bias=None, Tensor? b2=None, "
+    "Tensor? b2_scale=None, Tensor? bias2=None) -> Tensor",
+    write_used_rows,
+)
+
+
+@define("_gather_sum(Tensor rows, Tensor index, Tensor? weights, ScalarType? dtype=None) -> Tensor", moe.gather_sum)
+def _(rows: Tensor, index: Tensor, weights: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
     """The sum over j of weights[i, j] * rows[index[i, j]], where a negative index adds nothing."""
-    return rows.new_empty(index.shape[0], rows.shape[1])
+    return rows.new_empty(index.shape[0], rows.shape[1], dtype=dtype)
 
 
 @define("_gather_sum_out(Tensor(a!) out, Tensor rows, Tensor index, Tensor? weights) -> ()", moe.gather_sum_out)
@@ -97,17 +155,19 @@ _LAYER = (
     "str recipe, str? rounding, bool fold, bool fast_accum, "
     "str activation, str? gate, float alpha, float? limit, float up_bias"
 )
+_OPTIONS = "ScalarType? gemm_dtype=None, SymInt chunk_tokens=0"
 
 
-@define(f"_moe({_LAYER}, ScalarType dtype) -> Tensor", moe.layer)
+@define(f"_moe({_LAYER}, ScalarType dtype, {_OPTIONS}) -> Tensor")
 def _(x: Tensor, *rest: Any) -> Tensor:
-    """The whole layer, with the bits of `_dispatch`, `grouped_gemm`, `quantize`, `grouped_gemm` and `_gather_sum`.
+    """The whole layer, with the bits of the sequence in _moe/forward.py, which is also its twin.
 
-    For a few tokens, five calls from Python would take several times as long as their kernels.
+    For a few tokens, five calls from Python would take several times as long as their kernels. Both GEMMs round to
+    `gemm_dtype`, or else to the result's. It takes at most `chunk_tokens` at a time, unless that is 0.
     """
-    return x.new_empty(x.shape, dtype=rest[-1])
+    return x.new_empty(x.shape, dtype=next(each for each in rest if isinstance(each, torch.dtype)))
 
 
-@define(f"_moe_out(Tensor(a!) out, {_LAYER}) -> ()", moe.layer_out)
+@define(f"_moe_out(Tensor(a!) out, {_LAYER}, {_OPTIONS}) -> ()")
 def _(*args: Any) -> None:
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils import _pytree
 
 from .. import _ops
@@ -13,9 +14,12 @@ from .._arguments import check_device, check_tensor
 from .._formats.recipe import FLOATS, MX, PACKED, Recipe, RecipeLike, as_recipe
 from .._formats.scales import dequantize
 from .._formats.storage import copy_quantized, element_shape, scale_shape
-from .._formats.table import Format, format_of
+from .._formats.table import MXFP8, Format, format_of
+from .._records import Record
 
 SAVED_FORMAT = 1
+_FOLDABLE_EXPONENTS = 8
+_ELEMENTS_AT_ONCE = 1 << 26  # which bounds the temporaries of `can_fold`
 _RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
 
 
@@ -47,7 +51,7 @@ def _with_scale_dtype(scale: Tensor, recipe: str) -> Tensor:
         return scale.view(format.scale_dtype) if scale.dtype == torch.uint8 else scale
     if scale.dtype not in FLOATS:
         raise TypeError(f"QuantizedTensor: a {recipe} scale must be float32, bfloat16 or float16, got {scale.dtype}")
-    return scale.to(format.scale_dtype)
+    return scale
 
 
 def _with_scale_shape(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
@@ -71,15 +75,23 @@ def _with_scale_shape(scale: Tensor, shape: torch.Size, recipe: str) -> Tensor:
     )
 
 
-class QuantizedTensor:
+def _is_foldable(data: Tensor, exponents: Tensor) -> bool:
+    """Both are bytes."""
+    magnitudes = functional.pad(data & 0x7F, (0, -data.shape[-1] % MXFP8.block_columns))
+    is_zero = magnitudes.unflatten(-1, (-1, MXFP8.block_columns)).amax(-1) == 0
+    is_near = exponents.amax(-1, keepdim=True) - exponents <= _FOLDABLE_EXPONENTS
+    return bool((is_near | is_zero).all())
+
+
+class QuantizedTensor(Record):
     """FP8 or FP4 data and the scales that multiply it. It wraps existing tensors, such as a checkpoint's.
 
     Args:
         data: `[..., K]` in float8_e4m3fn. For mxfp4, a weight `[G, N, K / 2]` or `[N, K / 2]` in uint8 or
             float4_e2m1fn_x2, with the even element in each byte's low half; it is kept as uint8. It is not copied.
         scale: in the recipe's shape for an activation or for a weight; rowwise also takes `[..., N, 1]` and
-            `[G, 1, N]`. Float32, or for mxfp8 and mxfp4 float8_e8m0fnu or uint8, and then not copied. A bfloat16 or
-            float16 scale is copied to float32, so later writes to the original are not seen.
+            `[G, 1, N]`. Float32, bfloat16 or float16; for mxfp8 and mxfp4, float8_e8m0fnu or uint8. It is not
+            copied, so a later write in place is seen.
         recipe: how the data is scaled.
 
     Example:
@@ -91,6 +103,8 @@ class QuantizedTensor:
     data: Tensor
     scale: Tensor
     recipe: Recipe
+
+    __match_args__ = ("data", "scale", "recipe")
 
     def __init__(self, data: Tensor, scale: Tensor, recipe: RecipeLike) -> None:
         self.recipe = as_recipe("QuantizedTensor", recipe)
@@ -138,12 +152,25 @@ class QuantizedTensor:
             return _ops.dequantize(self.data, self.scale, format.name, dtype)
         return dequantize(self.data, self.scale, format, dtype)
 
+    def can_fold(self) -> bool:
+        """Whether `fold()` is harmless: each block that is not all zeros has a scale within 2^8 of its row's largest.
+
+        It waits for the GPU, so call it when loading.
+        """
+        self._check_is_mxfp8("can_fold")
+        data, exponents = (torch.atleast_2d(each.view(torch.uint8)) for each in (self.data, self.scale))
+        step = max(1, _ELEMENTS_AT_ONCE // data.shape[1:].numel()) if data.numel() else 1
+        return all(map(_is_foldable, data.split(step), exponents.split(step)))
+
     def fold(self) -> "QuantizedTensor":
         """Turns mxfp8 into rowwise, under each row's largest block scale. Far smaller blocks lose bits."""
-        if self.recipe.name not in MX:
-            raise ValueError(f"QuantizedTensor.fold: needs an mxfp8 tensor, got {self.recipe.name}")
+        self._check_is_mxfp8("fold")
         data, scale = _ops.fold(self.data, self.scale)
         return wrap(data, scale, replace(self.recipe, name="rowwise", rounding=None, fold=False))
+
+    def _check_is_mxfp8(self, method: str) -> None:
+        if self.recipe.name not in MX:
+            raise ValueError(f"QuantizedTensor.{method}: needs an mxfp8 tensor, got {self.recipe.name}")
 
     def __repr__(self) -> str:
         return f"QuantizedTensor(shape={list(self.shape)}, device='{self.device}', recipe={self.recipe})"
@@ -165,6 +192,11 @@ def wrap(data: Tensor, scale: Tensor, recipe: Recipe) -> QuantizedTensor:
     tensor = object.__new__(QuantizedTensor)
     tensor.data, tensor.scale, tensor.recipe = data, scale, recipe
     return tensor
+
+
+def sliced(tensor: QuantizedTensor, part: slice) -> QuantizedTensor:
+    """Some of an activation's rows or slabs, or some of a weight's groups."""
+    return wrap(tensor.data[part], tensor.scale[part] if tensor.scale.ndim else tensor.scale, tensor.recipe)
 
 
 def stored_format(tensor: QuantizedTensor) -> Format:

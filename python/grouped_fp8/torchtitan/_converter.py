@@ -9,7 +9,7 @@ from torchtitan.tools.logging import logger
 
 from .. import Recipe, WeightCache
 from ._config import Options
-from ._modules import FP8_EXPERTS, FUSABLE_LAYERS, Fp8Experts, Fp8MoE
+from ._modules import FP8_EXPERTS, FUSABLE_LAYERS, Fp8MoE
 
 NAME = "grouped_fp8"
 
@@ -79,5 +79,5 @@ class Converter:
         if self.caches_weights:
             for part in model if isinstance(model, list) else [model]:
                 for module in part.modules():
-                    if isinstance(module, Fp8Experts):
-                        module.clear_cache()
+                    if isinstance(module, WeightCache):
+                        module.clear()

@@ -40,14 +40,6 @@ class Fp8Experts(nn.Module):
         ids, scores = picks
         return moe(x.bfloat16(), expert_ids=ids, expert_weights=scores, weight_input=weight_input, **options).type_as(x)
 
-    def clear_cache(self) -> None:
-        if self.cache is not None:
-            self.cache.clear()
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        self.clear_cache()
-        super()._load_from_state_dict(*arguments, **options)
-
     def extra_repr(self) -> str:
         return f"recipe={self.recipe}, weight_cache={self.cache is not None}"
 

@@ -126,11 +126,12 @@ class Residual(nn.Module):
 def test_an_exported_module_runs_and_refuses_training(call, strict):
     module = Residual(call)
     program = torch.export.export(module, (X,), strict=strict)
-    y = program.module()(X.clone().requires_grad_())
-    assert torch.equal(y, module(X))
-    with pytest.raises(RuntimeError, match="no gradient inside an exported program"):
-        y.sum().backward()
-    assert "refuse" not in str(program.run_decompositions().graph)
+    assert "copy_refusing" not in str(program.graph)
+    for each in (program, program.run_decompositions()):
+        y = each.module()(X.clone().requires_grad_())
+        assert torch.equal(y, module(X))
+        with pytest.raises(RuntimeError, match="no gradient inside an exported program"):
+            y.sum().backward()
 
 
 class Requantize(nn.Module):

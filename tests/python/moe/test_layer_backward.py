@@ -7,7 +7,7 @@ import pytest
 import torch
 from cases import relative_error
 from layers import GATES, RECIPES, biases, expected, problem, tolerance
-from reference import ACTIVATIONS
+from reference import ACTIVATIONS, values
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -191,3 +191,29 @@ def test_the_pre_activation_is_freed_before_the_weights_gradients_are_made(devic
     assert is_alive == [retains, retains]
     if retains:
         assert torch.equal(torch.autograd.grad(loss, inputs[1])[0], first)
+
+
+@pytest.mark.parametrize("is_pair", [False, True])
+@pytest.mark.parametrize("name", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_frozen_weights_pass_on_a_gradient_of_the_right_size(device, name, is_pair):
+    """Each dgrad quantizes a frozen weight's own values again, so those are the reference's weights."""
+    x, w_up, w_down, ids, weights = problem(device, 300, inner=128)
+    ups = [g8.quantize_weight(w, name) for w in w_up.chunk(1 + is_pair, 1)]
+    down, leaves, dy = g8.quantize_weight(w_down, name), trainable([x, weights]), torch.randn_like(x)
+    ours = torch.autograd.grad(g8.moe(x, ups if is_pair else ups[0], down, ids, weights), leaves, dy)
+    exact = expected(x, torch.cat([values(up) for up in ups], 1), values(down), ids, weights)
+    for found, wanted in zip(ours, torch.autograd.grad(exact, leaves, dy.double()), strict=True):
+        assert relative_error(found, wanted) < 0.08
+        assert abs((found * wanted).sum() / wanted.double().square().sum() - 1) < 7e-3
+
+
+@pytest.mark.parametrize("larger", [0, 1], ids=["gate", "up"])
+def test_a_pairs_dgrad_has_scales_that_cover_both_halves(device, larger):
+    x, w_up, w_down, ids, weights = inputs = problem(device, 300)
+    w_up.chunk(2, 1)[larger].mul_(8)
+    leaves, dy = trainable([x]), torch.randn_like(x)
+    ours = torch.autograd.grad(g8.moe(x, w_up.chunk(2, 1), w_down, ids, weights), leaves, dy)
+    assert_close(
+        list(zip(ours, torch.autograd.grad(expected(*inputs, RECIPES["rowwise"]), leaves, dy.double()), strict=True)),
+        device,
+    )

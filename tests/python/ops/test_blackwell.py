@@ -1,6 +1,5 @@
 """What Python can check of the Blackwell path with no such card."""
 
-import gc
 import os
 import re
 import subprocess
@@ -8,13 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_exact, linear32, steps
+from cases import assert_exact, steps
 
 import grouped_fp8 as g8
 from grouped_fp8 import _core
 from grouped_fp8._backends.choice import LIBRARY
-from grouped_fp8._linear import operands
-from grouped_fp8._tensors import blocked_cache
 
 
 def test_planning():
@@ -41,21 +38,7 @@ def test_the_kernels_are_off():
     assert _core.backend(100) == _core.backend(103) == ("portable", False)
 
 
-def test_a_weights_scales_are_blocked_once_for_each_value(monkeypatch):
-    """The portable GEMM reads blocked scales too, so it can stand in."""
-    made = []
-    monkeypatch.setattr(operands, "SM100_REQUESTED", True)
-    monkeypatch.setattr(blocked_cache, "backend", lambda device: "sm100")
-    monkeypatch.setattr(blocked_cache, "to_blocked", lambda scale: made.append(scale.shape) or g8.to_blocked(scale))
+def test_the_operators_take_scales_that_are_blocked_already():
     x, w, expected = steps([3, 4], "mxfp8", "cpu", 130, 160)
-    held = w.scale.view(torch.uint8)
-    for _ in range(3):
-        assert_exact(linear32(x, g8.QuantizedTensor(w.data, held, "mxfp8"), [3, 7]), expected)
-    assert len(made) == 1
-    held += 1
-    assert_exact(linear32(x, w, [3, 7]), 2 * expected)
-    assert_exact(linear32(x, g8.QuantizedTensor(w.data[0], held[0], "mxfp8"))[:3], 2 * expected[:3])
-    assert len(made) == 3 and len(blocked_cache._copies) == 1
-    del w, held
-    gc.collect()
-    assert not blocked_cache._copies
+    operands = (x.data, w.data, x.scale, g8.to_blocked(w.scale), torch.tensor([3, 7]), "mxfp8")
+    assert_exact(torch.ops.grouped_fp8.grouped_gemm(*operands, out_dtype=torch.float32), expected)

@@ -62,7 +62,10 @@ def test_every_operator_is_called():
         name.removeprefix("grouped_fp8::") for name in torch._C._dispatch_get_all_op_names() if "grouped_fp8::" in name
     }
     called = {operator.__name__.removesuffix(".default") for operator, *_ in recorded_calls("cpu")}
-    assert {name for name in defined - called if not name.startswith("_portable_")} == {"_refuse_backward"}
+    assert {name for name in defined - called if not name.startswith("_portable_")} == {
+        "_refuse_backward",
+        "_copy_refusing_backward",
+    }
 
 
 def layouts(result):
@@ -120,15 +123,6 @@ def test_unwritten_rows_reach_nothing(name):
     with UnwrittenRowsAreNaN():
         results = step()
     assert all(map(torch.equal, results, step()))
-
-
-def test_a_narrow_scale_is_copied_and_a_float32_one_is_not():
-    data = torch.ones(2, 8).to(torch.float8_e4m3fn)
-    for dtype, seen in ((torch.float32, 2), (torch.bfloat16, 1), (torch.float16, 1)):
-        scale = torch.ones(2, 1, dtype=dtype)
-        q = g8.QuantizedTensor(data, scale, "rowwise")
-        scale *= 2
-        assert (q.dequantize() == seen).all()
 
 
 def test_a_recipes_options_reach_every_operator_that_takes_them():

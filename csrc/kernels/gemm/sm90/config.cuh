@@ -41,7 +41,7 @@ struct Config {
   static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;
   static constexpr int kWeightsPerByte = weights_per_byte(kInfo.scaling);
   static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales weights
-  static constexpr bool kEpilogueScalesTokens = !kHasStageScales || kHasFp4Weights;
+  static constexpr bool kEpilogueScalesTokens = kKernel.epilogue_scales_tokens();
   static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx || kHasFp4Weights;
   static constexpr int kWeightScaleRows =
       kInfo.weight_scales == StageScales::kEachRow || kHasFp4Weights ? kTile.features : 1;

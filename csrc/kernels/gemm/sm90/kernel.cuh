@@ -62,8 +62,10 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
       fragment.scale_skew = Mxfp4Scales<C>::skew(params.args.w_scale, info.tile.group, fragment.row);
     float acc[C::kTokens / 2];
     multiply_tile(pipeline, fragment, acc, rows, k_of(info.tile));
-    store_tile(params, Epilogue<C>(params, info, fragment, acc), pipeline, info.tile, rows,
-               fragment.warpgroup, (taken - discarded) % 2);
+    Epilogue<C> epilogue(params, info, fragment, acc);
+    if (!C::kWgrad && params.args.row_weights)
+      epilogue.weigh_rows(pipeline.displaced_scales(taken % C::kQueuedTiles));
+    store_tile(params, epilogue, pipeline, info.tile, rows, fragment.warpgroup, (taken - discarded) % 2);
     return_info();
   });
 }

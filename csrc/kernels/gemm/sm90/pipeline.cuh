@@ -43,7 +43,7 @@ struct RingCursor {
 // What the consumers need to know about a tile, fetched ahead of them.
 template <class C>
 struct alignas(16) TileInfo {
-  float token_scales[C::kTokens];
+  float token_scales[C::kTokens];  // or the row weights, if the call has those
   float weight_scales[C::kFeatures];
   float bias[C::kFeatures];
   Tile tile;
@@ -84,6 +84,9 @@ class Pipeline {
   __device__ Control<C>& control() const { return *reinterpret_cast<Control<C>*>(shared_ + layout_.control); }
   __device__ int* table_storage() const { return reinterpret_cast<int*>(shared_ + layout_.table); }
   __device__ uint8_t* staging() const { return shared_ + layout_.staging; }
+  __device__ float* displaced_scales(int queued_tile) const {
+    return reinterpret_cast<float*>(shared_ + layout_.displaced_scales) + queued_tile * C::kTokens;
+  }
 
   // Called by one thread.
   __device__ void init_barriers(int stage_arrivals) const {

@@ -79,6 +79,7 @@ def quantize_transposed(
     if not format.has_blocks:
         # As integers, NaN sorts above every other magnitude.
         amax = _group_maxima(padded.abs().view(torch.int32), group, len(extents))
+        amax = amax if column_amax is None else column_amax.view(torch.int32)
         scale = float_scale((amax if format.granularity == "row" else amax.amax(1, keepdim=True)).view(torch.float32))
         store(results[2:], (padded * scale.reciprocal()[group]).T, scale)
         return results

@@ -27,8 +27,11 @@ def _multiply(
     bias: Tensor | None,
     recipe: str,
     fast_accum: bool,
+    row_weights: Tensor | None,
 ) -> Tensor:
-    _core.check_gemm(*map(describe, (*operands, offs, sizes, bias, out)), recipe, fast_accum, dtype_name(out_dtype))
+    _core.check_gemm(
+        *map(describe, (*operands, offs, sizes, bias, out, row_weights)), recipe, fast_accum, dtype_name(out_dtype)
+    )
     a, b, a_scale, b_scale = operands
     groups = row_groups("grouped_gemm", a, offs, sizes)
     shape, rows = (*a.shape[:-1], b.shape[-2]), a.flatten(0, -2)
@@ -45,6 +48,7 @@ def _multiply(
             take(rows, index, inside), take(b, group)[0], take(a_scale, index, inside), take(b_scale, group)[0], recipe
         )
         result = result if bias is None else result + take(bias, group).float()
+        result = result if row_weights is None else result * take(row_weights.reshape(-1, 1), index, inside)
         results.index_copy_(0, index.where(inside, len(rows)), result.to(out_dtype))
     results = groups.or_nan(results[:-1].view(shape))
     if out is None:
@@ -64,9 +68,10 @@ def grouped_gemm(
     bias: Tensor | None = None,
     fast_accum: bool = False,
     out_dtype: torch.dtype | None = None,
+    row_weights: Tensor | None = None,
 ) -> Tensor:
     dtype = out_dtype or torch.bfloat16
-    return _multiply(None, dtype, (a, b, a_scale, b_scale), offs, sizes, bias, recipe, fast_accum)
+    return _multiply(None, dtype, (a, b, a_scale, b_scale), offs, sizes, bias, recipe, fast_accum, row_weights)
 
 
 def grouped_gemm_out(
@@ -80,5 +85,6 @@ def grouped_gemm_out(
     sizes: Tensor | None = None,
     bias: Tensor | None = None,
     fast_accum: bool = False,
+    row_weights: Tensor | None = None,
 ) -> None:
-    _multiply(out, out.dtype, (a, b, a_scale, b_scale), offs, sizes, bias, recipe, fast_accum)
+    _multiply(out, out.dtype, (a, b, a_scale, b_scale), offs, sizes, bias, recipe, fast_accum, row_weights)

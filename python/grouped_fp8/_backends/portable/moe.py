@@ -1,11 +1,8 @@
-"""Routing, moving rows between token order and expert order, and the whole layer."""
-
-from typing import Any
+"""Routing, and moving rows between token order and expert order."""
 
 import torch
 from torch import Tensor
 
-from ..._formats.recipe import gemm_recipe
 from ..._formats.storage import empty_dispatched
 from .groups import take
 from .quantize import quantize
@@ -28,13 +25,13 @@ def _gathered(rows: Tensor, index: Tensor) -> Tensor:
     return rows[index.clamp_min(0)].float() if len(rows) else rows.new_zeros(*index.shape, rows.shape[1]).float()
 
 
-def gather_sum(rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+def gather_sum(rows: Tensor, index: Tensor, weights: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
     terms = _gathered(rows, index) if weights is None else _gathered(rows, index) * weights[..., None].float()
-    return terms.where(index[..., None] >= 0, 0).contiguous().sum(1).to(rows.dtype)
+    return terms.where(index[..., None] >= 0, 0).contiguous().sum(1).to(dtype or rows.dtype)
 
 
 def gather_sum_out(out: Tensor, rows: Tensor, index: Tensor, weights: Tensor | None) -> None:
-    out.copy_(gather_sum(rows, index, weights))
+    out.copy_(gather_sum(rows, index, weights, out.dtype))
 
 
 def gather_dot(rows: Tensor, index: Tensor, others: Tensor) -> Tensor:
@@ -90,68 +87,3 @@ def to_rows(
     rows = row_of_slot.flatten()
     ordered, slots = rows.where(rows >= 0, len(rows)).sort()
     return _rows(x, x_scale, slots.where(ordered < len(rows), -1), row_of_slot.shape[1], None, recipe, rounding, fold)
-
-
-def multiply_tokens(
-    x: Tensor,
-    x_scale: Tensor | None,
-    offs: Tensor,
-    row_of_slot: Tensor,
-    slot_of_row: Tensor,
-    w: Tensor,
-    w_scale: Tensor,
-    bias: Tensor | None,
-    recipe: str,
-    rounding: str | None,
-    fold: bool,
-    fast_accum: bool,
-    likely_unused_rows: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    ops = torch.ops.grouped_fp8  # see `layer`
-    data, scale = ops._to_rows(x, x_scale, row_of_slot, recipe, rounding, fold)
-    return ops.grouped_gemm(data, w, scale, w_scale, offs, gemm_recipe(recipe, fold), None, bias, fast_accum, dtype)
-
-
-def layer(
-    x: Tensor,
-    x_scale: Tensor | None,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    expert_map: Tensor | None,
-    weight_input: bool,
-    w_up: Tensor,
-    up_scale: Tensor,
-    bias_up: Tensor | None,
-    w_down: Tensor,
-    down_scale: Tensor,
-    bias_down: Tensor | None,
-    recipe: str,
-    rounding: str | None,
-    fold: bool,
-    fast_accum: bool,
-    activation: str,
-    gate: str | None,
-    alpha: float,
-    limit: float | None,
-    up_bias: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Calls the operators, so that a GPU that lacks only the GEMM kernels keeps the others."""
-    ops = torch.ops.grouped_fp8
-    weights_in, weights_out = (expert_weights, None) if weight_input else (None, expert_weights)
-    scaling = gemm_recipe(recipe, fold)
-    data, scale, offs, row_of_slot, _ = ops._dispatch(
-        x, x_scale, expert_ids, expert_map, weights_in, len(w_up), recipe, rounding, fold
-    )
-    rows = ops.grouped_gemm(data, w_up, scale, up_scale, offs, scaling, None, bias_up, fast_accum, dtype)
-    data, scale = ops.quantize(
-        rows, recipe, activation, rounding, fold, offs=offs, gate=gate, alpha=alpha, limit=limit, up_bias=up_bias
-    )
-    rows = ops.grouped_gemm(data, w_down, scale, down_scale, offs, scaling, None, bias_down, fast_accum, dtype)
-    return ops._gather_sum(rows, row_of_slot, weights_out)
-
-
-def layer_out(out: Tensor, *arguments: Any) -> None:
-    with_dtype: tuple[Any, ...] = (*arguments, out.dtype)
-    out.copy_(layer(*with_dtype))

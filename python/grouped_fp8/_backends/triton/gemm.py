@@ -75,6 +75,7 @@ def _launch(
     tile: tiles.Tile,
     scaling: str,
     is_wgrad: bool,
+    row_weights: Tensor | None = None,
 ) -> None:
     """`out` and `x` are matrices, and `w` is one or a stack of them."""
     x_scale, w_scale, bias = factors
@@ -87,11 +88,13 @@ def _launch(
     kernel.grouped_gemm[(min(programs, _core.overrides()[1] or programs),)](
         *(x, w, table, out, x_scale.values, w_scale.values),
         table if bias is None else _untyped(bias.values),
+        table if row_weights is None else _untyped(row_weights),
         *(stride // per_vector for stride in (x.stride(0), w.stride(0) if w.ndim == 3 else 0, w.stride(-2))),
         out.stride(0),
         *x_scale.strides,
         *w_scale.strides,
         *((0, 0, 0) if bias is None else (*bias.strides[:2], _BIAS_TYPES[bias.values.dtype])),
+        int(row_weights is not None),
         *(row_tiles, m, n, k),
         SCALING=scaling,
         IS_WGRAD=is_wgrad,
@@ -123,9 +126,10 @@ def _multiply(
     bias: Tensor | None = None,
     fast_accum: bool = False,
     out_dtype: torch.dtype | None = None,
+    row_weights: Tensor | None = None,
 ) -> Tensor:
     out_dtype = (out_dtype or torch.bfloat16) if out is None else out.dtype
-    tensors = map(describe, (a, b, a_scale, b_scale, offs, sizes, bias, out))
+    tensors = map(describe, (a, b, a_scale, b_scale, offs, sizes, bias, out, row_weights))
     _core.check_gemm(*tensors, recipe, fast_accum, dtype_name(out_dtype))
     rows, n, has_groups = a.shape[:-1].numel(), b.shape[-2], b.ndim == 3
     result = a.new_empty(*a.shape[:-1], n, dtype=out_dtype) if out is None else out
@@ -153,7 +157,8 @@ def _multiply(
         matrix = matrix.clone(memory_format=torch.contiguous_format)
     with torch.cuda.device(a.get_device()):
         schedule.write_table(table, a, offs, sizes, tile.tokens, fills=out is None)
-        _launch(matrix, a.flatten(0, -2), b, factors, table, len(table), tile, scaling, False)
+        row_weights = None if row_weights is None else row_weights.contiguous()
+        _launch(matrix, a.flatten(0, -2), b, factors, table, len(table), tile, scaling, False, row_weights)
     return result if matrix.data_ptr() == result.data_ptr() else result.copy_(matrix.view(result.shape))
 
 
@@ -161,8 +166,20 @@ def grouped_gemm(*arguments: Any) -> Tensor:
     return _multiply(None, *arguments)
 
 
-def grouped_gemm_out(out: Tensor, *arguments: Any) -> None:
-    _multiply(out, *arguments)
+def grouped_gemm_out(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    offs: Tensor | None,
+    recipe: str,
+    sizes: Tensor | None = None,
+    bias: Tensor | None = None,
+    fast_accum: bool = False,
+    row_weights: Tensor | None = None,
+) -> None:
+    _multiply(out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, None, row_weights)
 
 
 def _wgrad(

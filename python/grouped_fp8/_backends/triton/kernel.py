@@ -49,7 +49,7 @@ def _load_bias(bias: tl.tensor, index: tl.tensor, is_feature: tl.tensor, bias_ty
 
 
 # No integer is compiled in, so a new shape compiles nothing. The strides of x and w count vectors.
-@triton.jit(do_not_specialize=range(3, 24))
+@triton.jit(do_not_specialize=range(3, 26))
 def grouped_gemm(
     x: tl.tensor,
     w: tl.tensor,
@@ -58,6 +58,7 @@ def grouped_gemm(
     x_scale: tl.tensor,
     w_scale: tl.tensor,
     bias: tl.tensor,
+    row_weights: tl.tensor,
     x_stride: tl.int64,
     w_group_stride: tl.int64,
     w_stride: tl.int64,
@@ -71,6 +72,7 @@ def grouped_gemm(
     bias_group_stride: tl.int64,
     bias_stride: tl.int64,
     bias_type: tl.int32,
+    has_row_weights: tl.int32,
     row_tiles: tl.int32,
     m: tl.int32,
     n: tl.int32,
@@ -164,6 +166,8 @@ def grouped_gemm(
                 acc += _load_bias(bias, group * bias_group_stride + feature * bias_stride, is_feature, bias_type)[
                     None, :
                 ]
+            if not IS_WGRAD and has_row_weights != 0:
+                acc *= tl.load(row_weights.to(tl.pointer_type(tl.float32)) + first_row + token, is_token)[:, None]
             acc = tl.where(is_token[:, None], acc, tl.where(multiplied < 0, float("nan"), 0.0))
 
             targets = out + (out_row + token[:, None]) * out_stride + feature[None, :]

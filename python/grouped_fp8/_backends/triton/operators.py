@@ -10,16 +10,13 @@ from ..choice import falls_back_on_triton
 from ..portable.common import as_kernel
 
 _GEMMS = ("grouped_gemm", "grouped_gemm_out", "_wgrad_gemm", "_wgrad_gemm_bf16")
-_OF_OTHER_OPERATORS = ("_moe", "_moe_out")  # each of their steps chooses its own backend
 
 
-def preferring_triton(name: str, portable: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The operator's kernel, or None if Triton has no part in it."""
-    if name in _OF_OTHER_OPERATORS:
-        return as_kernel(portable, is_slow=False)
-    if name not in _GEMMS:
-        return None
+def preferring_triton(name: str, portable: Callable[..., Any]) -> Callable[..., Any]:
+    """The operator's kernel."""
     slow = as_kernel(portable)
+    if name not in _GEMMS:
+        return slow
 
     def choose(first: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not falls_back_on_triton(first.device):

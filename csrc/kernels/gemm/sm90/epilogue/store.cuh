@@ -1,7 +1,8 @@
 // Choosing a tile's epilogue, route and output type, and filling the rows that no tile covers.
 //
 // An epilogue turns accumulators into output. It has store_direct<Out>(), which writes global memory, and
-// store_staged<Out>(staging), which writes shared memory for the storing warps.
+// store_staged<Out>(staging), which writes shared memory for the storing warps. A call with row weights has
+// weigh_rows() rework the accumulators first, so that other calls pay nothing for them.
 #pragma once
 
 #include <type_traits>

@@ -24,8 +24,24 @@ class TokenRowsEpilogue {
 
  public:
   __device__ TokenRowsEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment,
-                               const float* acc)
+                               float* acc)
       : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {}
+
+  __device__ __forceinline__ void weigh_rows(const float*) {
+    const Biases biases = load_biases();
+#pragma unroll
+    for (int i = 0; i < 2 * Runs::kCount; ++i) {
+      const int run = i / 2, half = i % 2;
+      const float weight = info_.token_scales[run * Runs::kStride + fragment_.row + 8 * half];
+#pragma unroll
+      for (int feature = 0; feature < C::kFeatures; feature += 8) {
+        const float2 values = finish(run, feature, half, biases.of[feature / 8]);
+        float* pair = pair_at(run, feature, half);
+        pair[0] = values.x * weight, pair[1] = values.y * weight;
+      }
+    }
+    adds_bias_ = false;
+  }
 
   // Transposes first, so that each store of a warp writes runs of adjacent elements, however they are
   // aligned.
@@ -80,17 +96,21 @@ class TokenRowsEpilogue {
 
   // A load cannot pass a store, so all are done first.
   __device__ __forceinline__ Biases load_biases() const {
-    Biases biases;
+    Biases biases{};
 #pragma unroll
-    for (int i = 0; i < C::kFeatures / 8; ++i)
+    for (int i = 0; adds_bias_ && i < C::kFeatures / 8; ++i)
       biases.of[i] = *reinterpret_cast<const float2*>(info_.bias + 8 * i + fragment_.column);
     return biases;
   }
 
-  // Final values of two adjacent features, from the 8 that start at `feature`, for one of the thread's
-  // tokens.
+  // The sums of two adjacent features, from the 8 that start at `feature`, for one of the thread's tokens.
+  __device__ __forceinline__ float* pair_at(int run, int feature, int half) const {
+    return acc_ + run * Runs::kRegisters + feature / 2 + 2 * half;
+  }
+
+  // Their final values.
   __device__ __forceinline__ float2 finish(int run, int feature, int half, float2 biases) const {
-    const float* pair = acc_ + run * Runs::kRegisters + feature / 2 + 2 * half;
+    const float* pair = pair_at(run, feature, half);
     return {pair[0] + biases.x, pair[1] + biases.y};
   }
 
@@ -98,7 +118,8 @@ class TokenRowsEpilogue {
   const TileInfo<C>& info_;
   const Tile tile_;
   const Fragment& fragment_;
-  const float* acc_;
+  float* acc_;
+  bool adds_bias_ = true;
 };
 
 }  // namespace g8::sm90

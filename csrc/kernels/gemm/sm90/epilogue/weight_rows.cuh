@@ -14,7 +14,7 @@ template <class C>
 class WeightRowsEpilogue {
  public:
   __device__ WeightRowsEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment,
-                                const float* acc)
+                                float* acc)
       : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -23,6 +23,24 @@ class WeightRowsEpilogue {
       if constexpr (C::kHasFp4Weights) weight_scales_[half] = 1 / kExpandedE2m1Factor;
       bias_[half] = info.bias[row];
     }
+  }
+
+  // Where the stores multiply by the token scales, they find the row weights in their place.
+  __device__ __forceinline__ void weigh_rows(const float* displaced_scales) {
+#pragma unroll
+    for (int token = 0; token < C::kTokens; token += 8) {
+      const float4 factors =
+          of_own_tokens(C::kEpilogueScalesTokens ? displaced_scales : info_.token_scales, token);
+      const float2 weights = C::kEpilogueScalesTokens ? float2{1, 1} : of_pair(factors, token);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 values = finish(token, half, factors);
+        acc_[token / 2 + 2 * half] = values.x * weights.x;
+        acc_[token / 2 + 2 * half + 1] = values.y * weights.y;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) weight_scales_[half] = 1, bias_[half] = 0;
   }
 
   template <class Out>
@@ -69,17 +87,25 @@ class WeightRowsEpilogue {
 
  private:
   // Of the thread's four tokens among the 16 that `token` is in.
+  __device__ __forceinline__ float4 of_own_tokens(const float* factors, int token) const {
+    return *reinterpret_cast<const float4*>(factors + token / 16 * 16 + fragment_.column * 2);
+  }
+
+  // Of the two of those among the 8 that start at `token`.
+  __device__ __forceinline__ static float2 of_pair(float4 factors, int token) {
+    return token % 16 ? float2{factors.z, factors.w} : float2{factors.x, factors.y};
+  }
+
   __device__ __forceinline__ float4 token_scales(int token) const {
-    if constexpr (!C::kEpilogueScalesTokens) return {};
-    return *reinterpret_cast<const float4*>(info_.token_scales + token / 16 * 16 + fragment_.column * 2);
+    return C::kEpilogueScalesTokens ? of_own_tokens(info_.token_scales, token) : float4{};
   }
 
   // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
   __device__ __forceinline__ float2 finish(int token, int half, float4 scales) const {
     const float* pair = acc_ + token / 2 + 2 * half;
     if constexpr (C::kEpilogueScalesTokens) {
-      return {fmaf(pair[0] * weight_scales_[half], token % 16 ? scales.z : scales.x, bias_[half]),
-              fmaf(pair[1] * weight_scales_[half], token % 16 ? scales.w : scales.y, bias_[half])};
+      return {fmaf(pair[0] * weight_scales_[half], of_pair(scales, token).x, bias_[half]),
+              fmaf(pair[1] * weight_scales_[half], of_pair(scales, token).y, bias_[half])};
     } else {
       return {pair[0] + bias_[half], pair[1] + bias_[half]};
     }
@@ -89,7 +115,7 @@ class WeightRowsEpilogue {
   const TileInfo<C>& info_;
   const Tile tile_;
   const Fragment& fragment_;
-  const float* acc_;
+  float* acc_;
   float weight_scales_[2];
   float bias_[2];
 };

@@ -67,7 +67,7 @@ struct Producers {
     const auto prefetch = [&](const Tile& tile) { prefetch_weight_scales<C>(params.args, tile); };
     scheduler.produce(prefetch, [&](const Tile& tile) {
       control.info_empty[queue.index].wait(queue.phase ^ 1);
-      load_tile_info(params.args, control.infos[queue.index], tile);
+      load_tile_info(params.args, control.infos[queue.index], pipeline.displaced_scales(queue.index), tile);
       arrive_after_copies_and_stores(control.info_full[queue.index]);
       queue.advance(C::kQueuedTiles);
       if constexpr (kScaleWarpFillsStages) fill_stages(params, pipeline, tile);

@@ -7,31 +7,36 @@
 
 namespace g8::sm90 {
 
-// Fills in the tile and its bias and, where scales are per row, starts copying those. Waiting for them would
-// hold up the next tile, which matters when tiles are a stage or two long.
+// Fills in the tile and its bias, and starts copying any row weights and scales that are per row. Waiting for
+// those would hold up the next tile, which matters when tiles are a stage or two long.
 template <class C>
-__device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>& info, const Tile& tile) {
+__device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>& info,
+                                               float* displaced_scales, const Tile& tile) {
   const int lane = threadIdx.x % kWarp, features = min(C::kFeatures, args.problem.n - tile.feature);
   const auto index = [&](const InputFactors& factors, int row) {
     return tile.group * factors.group_stride + row * factors.row_stride;
   };
-  if constexpr (C::kEpilogueScalesTokens) {
-    const auto copy = [&](auto target, const InputFactors& scales, int first, int count) {
-      const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
+  const auto copy = [&](auto target, const InputFactors& scales, int first, int count) {
+    const float* source = static_cast<const float*>(scales.data) + index(scales, first + lane);
 #pragma unroll 1
-      for (int i = lane; i < count; i += kWarp, source += kWarp * scales.row_stride) {
-        if (C::kWgrad && tile.k <= 0) {
-          *target(i) = 0.0f;  // an empty group's were never written
-        } else {
-          copy_word_async(cute::cast_smem_ptr_to_uint(target(i)), source, sizeof(float));
-        }
+    for (int i = lane; i < count; i += kWarp, source += kWarp * scales.row_stride) {
+      if (C::kWgrad && tile.k <= 0) {
+        *target(i) = 0.0f;  // an empty group's were never written
+      } else {
+        copy_word_async(cute::cast_smem_ptr_to_uint(target(i)), source, sizeof(float));
       }
-    };
-    copy([&](int i) { return info.token_scales + token_scale_position<C>(i); }, args.x_scale, tile.row,
-         tile.rows);
+    }
+  };
+  const auto copy_for_tokens = [&](float* target, const InputFactors& factors) {
+    copy([&](int i) { return target + token_scale_position<C>(i); }, factors, tile.row, tile.rows);
+  };
+  const bool has_row_weights = !C::kWgrad && args.row_weights;
+  if constexpr (C::kEpilogueScalesTokens) {
+    copy_for_tokens(has_row_weights ? displaced_scales : info.token_scales, args.x_scale);
     if constexpr (!C::kHasStageScales)
       copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
   }
+  if (has_row_weights) copy_for_tokens(info.token_scales, {args.row_weights, 0, 1});
 #pragma unroll 1
   for (int i = lane; i < C::kFeatures; i += kWarp) {
     if constexpr (C::kWgrad) {

@@ -1,0 +1,165 @@
+"""The layer's fused sequence: dispatch, the up GEMM, the activation inside its quantizer, the down GEMM and combine.
+
+csrc/bindings/layer_ops.cpp has the same as one operator, for `moe` on a joined weight with no autograd. Every other
+call with a fused activation comes here, and so does that operator where the GPU lacks our kernels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._formats.gates import ActivationOptions, activation_options
+from .._formats.recipe import MX_WEIGHTS, Recipe, stored_recipe
+from .._linear.cache import cached_weight
+from .._linear.operands import Fp8, Operand, fp8_activation, fp8_weight
+from .._linear.projection import Projection
+from .._ops.autograd import written
+from .._ops.definition import implement_in_steps
+from .._tensors.tensor import wrap
+from .arguments import Layer
+from .chunks import even_parts
+from .rows import Picks, Rows, SortedRows, Tokens, data_and_scale
+
+
+@dataclass
+class Options:
+    recipe: Recipe
+    activation: ActivationOptions
+    gemm_dtype: torch.dtype
+    dtype: torch.dtype  # of the result
+
+
+def options_of(layer: Layer) -> Options:
+    return Options(layer.recipe, activation_options(layer.activation), layer.gemm_dtype, layer.dtype)
+
+
+def fused_forward(
+    x: Tokens,
+    rows: Rows | Picks,
+    ups: Sequence[Projection],
+    down: Projection,
+    routing_weights: Tensor | None,
+    options: Options,
+    out: Tensor | None = None,
+    keeps_hidden: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The result and, if asked, the up GEMM's. Each step's input is freed before the step after it allocates."""
+    recipe, (name, *gate) = options.recipe, options.activation
+    if isinstance(rows, Picks):
+        x, rows = rows.dispatch(x, down.weight.shape[0], recipe)
+    hidden = rows.multiply(x, [up.in_fp8(recipe) for up in ups], recipe, options.gemm_dtype)
+    del x
+    scaling = (recipe.name, name, recipe.rounding, recipe.fold, None, None)
+    activated = Fp8(*_ops.quantize(hidden, *scaling, rows.offs, rows.sizes, *gate))
+    kept = hidden if keeps_hidden else None
+    del hidden
+    dtypes = (options.gemm_dtype, options.dtype)
+    return rows.multiply_back(activated, down.in_fp8(recipe), recipe, *dtypes, routing_weights, out), kept
+
+
+def projections(layer: Layer) -> tuple[tuple[Projection, ...], Projection]:
+    """Of up, or gate and up; and of down."""
+
+    def projection(weight: Operand, bias: Tensor | None) -> Projection:
+        return Projection(weight, bias, cached_weight(layer.cache, weight, layer.recipe))
+
+    ups = tuple(projection(*each) for each in zip(layer.ups, layer.up_biases, strict=True))
+    return ups, projection(layer.down, layer.down_bias)
+
+
+def as_tokens(x: Operand, recipe: Recipe) -> Tensor | Fp8:
+    return x if isinstance(x, Tensor) else fp8_activation(x, recipe, None, None)
+
+
+def on_rows(layer: Layer, x: Operand, rows: SortedRows, row_weights: Tensor | None, out: Tensor | None) -> Tensor:
+    """`experts`, with no autograd."""
+    return fused_forward(as_tokens(x, layer.recipe), rows, *projections(layer), row_weights, options_of(layer), out)[0]
+
+
+def on_tokens(layer: Layer, x: Operand, picks: Picks, chunk_tokens: int, out: Tensor | None) -> Tensor:
+    """`moe`, with no autograd. The operator takes at most `chunk_tokens` at a time, unless that is 0."""
+    recipe, cache, (up, *others), down = layer.recipe, layer.cache, layer.ups, layer.down
+    if others:
+        return fused_forward(
+            as_tokens(x, recipe), picks, *projections(layer), picks.weights_after, options_of(layer), out
+        )[0]
+    arguments = (
+        *data_and_scale(as_tokens(x, recipe)),
+        *picks,
+        *(cached_weight(cache, up, recipe) or fp8_weight(up, recipe)),
+        layer.up_biases[0],
+        *(cached_weight(cache, down, recipe) or fp8_weight(down, recipe)),
+        layer.down_bias,
+        *(recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum),
+        *activation_options(layer.activation),
+    )
+    if out is None:
+        return _ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, chunk_tokens)
+    if recipe.name in MX_WEIGHTS and torch.compiler.is_compiling():  # see _ops/inductor.py
+        return out.copy_(_ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, chunk_tokens))
+    _ops.moe_layer_out(out, *arguments, layer.gemm_dtype, chunk_tokens)
+    return written(out)
+
+
+def _moe_out(
+    out: Tensor,
+    x: Tensor,
+    x_scale: Tensor | None,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    expert_map: Tensor | None,
+    weight_input: bool,
+    w_up: Tensor,
+    up_scale: Tensor,
+    bias_up: Tensor | None,
+    w_down: Tensor,
+    down_scale: Tensor,
+    bias_down: Tensor | None,
+    recipe_name: Any,
+    rounding: Any,
+    fold: bool,
+    fast_accum: bool,
+    activation: str,
+    gate: str | None,
+    alpha: float,
+    limit: float | None,
+    up_bias: float,
+    gemm_dtype: torch.dtype | None = None,
+    chunk_tokens: int = 0,
+) -> None:
+    """The operator's twin."""
+    picks, activating = (
+        Picks(expert_ids, expert_weights, expert_map, weight_input),
+        (activation, gate, alpha, limit, up_bias),
+    )
+    if 0 < chunk_tokens < len(x):
+        weights = (w_up, up_scale, bias_up, w_down, down_scale, bias_down)
+        rest = (*weights, recipe_name, rounding, fold, fast_accum, *activating, gemm_dtype)
+        for part in even_parts(len(x), chunk_tokens):
+            scale = x_scale[part] if x_scale is not None and x_scale.ndim else x_scale
+            _ops.moe_layer_out(out[part], x[part], scale, *picks.sliced(part), *rest)
+        return
+    recipe = Recipe(recipe_name, rounding=rounding, fold=fold, fast_accum=fast_accum)
+    stored = stored_recipe(recipe, fold, is_weight=True)
+    up, down = (
+        Projection(wrap(w_up, up_scale, stored), bias_up),
+        Projection(wrap(w_down, down_scale, stored), bias_down),
+    )
+    options = Options(recipe, activating, gemm_dtype or out.dtype, out.dtype)
+    fused_forward(x if x_scale is None else Fp8(x, x_scale), picks, [up], down, picks.weights_after, options, out)
+
+
+def _moe(x: Tensor, *rest: Any) -> Tensor:
+    """Its arguments are `_moe_out`'s, but with the result's dtype before the optional ones."""
+    arguments = list(rest)
+    out = x.new_empty(x.shape, dtype=arguments.pop([type(each) for each in rest].index(torch.dtype)))
+    _moe_out(out, x, *arguments)
+    return out
+
+
+implement_in_steps("_moe", _moe)
+implement_in_steps("_moe_out", _moe_out)
