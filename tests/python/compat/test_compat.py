@@ -2,9 +2,6 @@
 
 import importlib
 import inspect
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from cases import offsets, random_operands, relative_error
 from reference import product, values
+from two_ranks import run_on_two_ranks
 
 import grouped_fp8 as g8
 from grouped_fp8 import compat
@@ -235,13 +233,9 @@ def test_grouped_mm_adds_a_bias_and_refuses_groups_of_k():
 
 
 def test_dtensor_operands():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", Path(__file__).with_name("dtensor_worker.py")]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(launcher, env=environment, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    errors = [float(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert len(errors) == 3 * 4 + 4 * 4 + 3 and max(errors) < 1e-5, result.stdout
+    output = run_on_two_ranks(Path(__file__).with_name("dtensor_worker.py"))
+    errors = [float(line.split()[-1]) for line in output.splitlines()]
+    assert len(errors) == 3 * 4 + 4 * 4 + 3 and max(errors) < 1e-5, output
 
 
 def test_groups_of_k_of_any_size(device):

@@ -1,24 +1,15 @@
 """Two processes on gloo over loopback, against one."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from two_ranks import run_on_two_ranks
 
 HERE = Path(__file__).parent
 
 
 def gaps_from_one_process(script, *arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*launcher, script, *arguments], env=environment, capture_output=True, text=True, timeout=200
-    )
-    assert result.returncode == 0, result.stderr
-    return [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    return [float(line.split()[-1]) for line in run_on_two_ranks(script, *arguments).splitlines()]
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])

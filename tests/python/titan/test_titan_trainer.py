@@ -1,14 +1,11 @@
 """torchtitan's Trainer with the converter, on two CPU ranks, against its own BF16."""
 
 import json
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
+from two_ranks import run_on_two_ranks
 
 pytest.importorskip("torchtitan")
 
@@ -42,20 +39,7 @@ def runs(request, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp(request.param), (request.param, *MODELS[request.param])
     jobs = {name: [*model, f"{COMMON} {options}".split()] for name, (options, _) in JOBS.items()}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    path = os.pathsep.join(filter(None, [str(HERE.parents[2]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen([sys.executable, HERE / "titan_worker.py", rank, folder], env=environment) for rank in "01"
-    ]
-    deadline = time.monotonic() + 1200
-    while any(rank.poll() is None for rank in ranks) and not any(rank.poll() for rank in ranks):
-        time.sleep(0.2)
-        if time.monotonic() > deadline:
-            break
-    codes = [rank.poll() for rank in ranks]
-    for rank in ranks:
-        rank.kill()  # one would wait for ever if the other had failed
-    assert codes == [0, 0]
+    run_on_two_ranks(HERE / "titan_worker.py", folder, timeout=1200)
     return {name: torch.load(folder / f"{name}.pt") for name in JOBS}
 
 

@@ -1,9 +1,10 @@
-"""One of two ranks that train each job with torchtitan's Trainer: titan_worker.py RANK FOLDER.
+"""One of two ranks that train each job with torchtitan's Trainer: titan_worker.py FOLDER.
 
 FOLDER/jobs.json gives each job's model, flavor, changes and options. Rank 0 saves what it saw as FOLDER/JOB.pt.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def train(model, flavor, changes, options, folder):
 
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
     join_ranks("gloo", folder, rank, 2)
     for name, job in json.loads((folder / "jobs.json").read_bytes()).items():
         seen = train(*job, folder)
