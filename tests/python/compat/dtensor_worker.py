@@ -46,15 +46,13 @@ def report(call, form, of_a, of_b):
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
-for form in FORMS[:2]:
-    for of_a, of_b in product(*([Replicate(), *map(Shard, range(len(shape)))] for shape in form[:2])):
+for form in FORMS:
+    for of_a, of_b in product(*([Replicate(), Partial(), *map(Shard, range(len(shape)))] for shape in form[:2])):
         of_result = report(compat.grouped_mm, form, of_a, of_b)
         if form is FORMS[0] and of_b in (
             Shard(1),
             Shard(2),
         ):  # tensor parallelism must leave the weights where they are
             assert of_result == (Partial() if of_b.dim == 1 else Shard(1))
-report(compat.grouped_mm, FORMS[0], Partial(), Partial())
-report(compat.grouped_mm, FORMS[2], Shard(1), Replicate())
 report(torch.compile(compat.grouped_mm, fullgraph=True, backend="aot_eager"), FORMS[0], Replicate(), Shard(2))
 dist.destroy_process_group()

@@ -235,7 +235,7 @@ def test_grouped_mm_adds_a_bias_and_refuses_groups_of_k():
 def test_dtensor_operands():
     output = run_on_two_ranks(Path(__file__).with_name("dtensor_worker.py"))
     errors = [float(line.split()[-1]) for line in output.splitlines()]
-    assert len(errors) == 3 * 4 + 4 * 4 + 3 and max(errors) < 1e-5, output
+    assert len(errors) == 4 * 5 + 5 * 5 + 5 * 4 + 1 and max(errors) < 1e-5, output
 
 
 def test_groups_of_k_of_any_size(device):
