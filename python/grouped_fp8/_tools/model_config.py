@@ -16,13 +16,11 @@ _TOP_K = (
     *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
     *("moe_k", "moe_topk", "moe_top_k"),
 )
-_HIDDEN = ("moe_latent_size", "d_model", "hidden_size")
-_INTERMEDIATE = (
-    *("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size"),
-    *("d_ff", "decoder_ffn_dim"),
-)
+# Latent experts work at a width of their own, between two projections that all of them share.
+_HIDDEN = ("routed_expert_hidden_size", "moe_latent_size", "moe_hidden_size", "d_model", "hidden_size")
+_INTERMEDIATE = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size", "d_ff")
 # What some families fix in their code and leave out of the config.
-_UNGATED = ("nemotron_h", "nllb-moe", "switch_transformers")
+_UNGATED = ("ergo", "nemotron_h", "nllb-moe", "switch_transformers")
 _FIXED_TOP_K = {"nllb-moe": 2, "switch_transformers": 1}
 
 Section = dict[str, Any]
@@ -46,12 +44,30 @@ def _sections(config: Section, name: str, depth: int = 0) -> Iterator[tuple[str,
     elif isinstance(config.get("ffn_config"), dict):  # DBRX keeps its width outside
         yield from _sections({**config, **config["ffn_config"], "ffn_config": None}, name, depth + 1)
     elif any(config.get(key) is not None for key in _COUNT):
-        if config.get("enable_moe_block") is not False:
+        if config.get("model_type") == "nllb-moe":  # each half has its own width, and may have no experts
+            for half in ("encoder", "decoder"):
+                if config.get(f"{half}_sparse_step") != 0:
+                    yield half, config | {"d_ff": config.get(f"{half}_ffn_dim")}
+        elif config.get("enable_moe_block") is not False:
             yield name, config
     else:
         for key, value in config.items():
             if isinstance(value, dict):
                 yield from _sections(value, name or key.removesuffix("_config"), depth + 1)
+
+
+def _layers(path: Path, section: Section) -> list[Section]:
+    """The section as its layers of experts see it, since `per_layer_config` may give any of them other sizes."""
+    changes, kinds = section.get("per_layer_config"), section.get("mlp_layer_types")
+    if not changes:
+        return [section]
+    if not isinstance(changes, dict) or not all(key.isdecimal() and type(changes[key]) is dict for key in changes):
+        raise ValueError(f"{path}: per_layer_config must map layers' numbers to objects, got {changes!r:.40}")
+    dense = {index for index, kind in enumerate(kinds) if kind == "dense"} if isinstance(kinds, list) else set()
+    sizes = {key: section.get(key) for key in ("model_type", *_COUNT, *_TOP_K, *_HIDDEN, *_INTERMEDIATE)}
+    changed = [sizes | change for key, change in changes.items() if int(key) not in dense]
+    has_unchanged = len(changed) + len(dense) != section.get("num_hidden_layers")
+    return [section] * has_unchanged + changed
 
 
 def _values(path: Path, section: Section, keys: tuple[str, ...]) -> list[int]:
@@ -83,8 +99,9 @@ def read_expert_sizes(path: Path) -> dict[str, ExpertSizes]:
     """Each different layer of experts in the model, by a name. That is "experts" if there is only one."""
     found: dict[ExpertSizes, str] = {}
     for name, section in _sections(read_json(path, MAX_BYTES), ""):
-        for sizes in _sizes(path, section):
-            found.setdefault(sizes, name or "experts")
+        for layer in _layers(path, section):
+            for sizes in _sizes(path, layer):
+                found.setdefault(sizes, name or "experts")
     if not found:
         raise ValueError(
             f"{path} is not a mixture-of-experts config: its experts are switched off, or it has none of "
