@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import inspect
 from unittest import mock
 
@@ -21,6 +22,8 @@ def signatures(module):
     found = {}
     for name in module.__all__:
         value = getattr(module, name)
+        if inspect.isclass(value) and value.__module__.startswith("torch."):
+            continue  # torch's own, passed on
         if callable(value):
             found[name] = parameters(value)
         for member, method in vars(value).items() if inspect.isclass(value) else ():
@@ -51,8 +54,8 @@ def flags():
     }
 
 
-def surface():
-    modules = (g8, g8.compat, g8.hf)
+def surface(module_names):
+    modules = [importlib.import_module(name) for name in module_names]
     return {
         "names": {module.__name__: list(module.__all__) for module in modules},
         "signatures": {module.__name__: signatures(module) for module in modules},

@@ -1,4 +1,4 @@
-"""Everything that a program written against release 0.1.0 can name is still there, and is called the same way."""
+"""Everything that a program written against a release can name is still there, and is called the same way."""
 
 import functools
 import importlib
@@ -8,22 +8,29 @@ from pathlib import Path
 import pytest
 import release_surface
 import torch
+from release_checks import FIXTURES, RELEASES
 
 import grouped_fp8 as g8
 
-RELEASED = json.loads((Path(__file__).parent / "fixtures" / "surface.json").read_text())
+SURFACES = {release: json.loads((FIXTURES / release / "surface.json").read_text()) for release in RELEASES}
+NEEDS = {"grouped_fp8.hf": "transformers", "grouped_fp8.torchtitan": "torchtitan"}
 CHECKOUT = Path(__file__).parents[3]
 BUILD_VARIABLES = ("G8_CUDA", "G8_ARCHITECTURES", "G8_BUILD_DIR", "CUTLASS_DIR")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_names_and_signatures(name):
-    if name.endswith(".hf"):
-        pytest.importorskip("transformers")
+def each_released(kind):
+    cases = [(release, name) for release, surface in SURFACES.items() for name in surface[kind]]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+@each_released("names")
+def test_names_and_signatures(release, name):
+    if name in NEEDS:
+        pytest.importorskip(NEEDS[name])
     module = importlib.import_module(name)
-    assert set(RELEASED["names"][name]) <= set(module.__all__)
-    for path, old in RELEASED["signatures"][name].items():
+    assert set(SURFACES[release]["names"][name]) <= set(module.__all__)
+    for path, old in SURFACES[release]["signatures"][name].items():
         new = release_surface.parameters(functools.reduce(getattr, path.split("."), module))
         places = {parameter: place for place, (parameter, _, _) in enumerate(new)}
         for place, (parameter, kind, default) in enumerate(old):
@@ -36,25 +43,26 @@ def test_names_and_signatures(name):
             assert default is not None or kind.startswith("VAR_"), f"{path} now requires {parameter}"
 
 
-@pytest.mark.parametrize("name", RELEASED["schemas"])
-def test_operator_schemas(name):
+@each_released("schemas")
+def test_operator_schemas(release, name):
     """An operator may gain arguments at the end, if they have defaults."""
-    old, new = torch._C.parse_schema(RELEASED["schemas"][name]), getattr(torch.ops.grouped_fp8, name).default._schema
+    old = torch._C.parse_schema(SURFACES[release]["schemas"][name])
+    new = getattr(torch.ops.grouped_fp8, name).default._schema
     assert new.is_backward_compatible_with(old)
     assert [each.name for each in new.arguments[: len(old.arguments)]] == [each.name for each in old.arguments]
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_command_flags(command):
-    flags = release_surface.flags()[command]
-    for flag, old in RELEASED["flags"][command].items():
+@each_released("flags")
+def test_command_flags(release, name):
+    flags = release_surface.flags()[name]
+    for flag, old in SURFACES[release]["flags"][name].items():
         assert (flags[flag]["nargs"], flags[flag]["default"]) == (old["nargs"], old["default"]), flag
         assert set(old["choices"]) <= set(flags[flag]["choices"]), flag
 
 
-@pytest.mark.parametrize("gpu", RELEASED["configs"])
-def test_configuration_names(gpu):
-    assert set(RELEASED["configs"][gpu]) <= set(g8.configs(gpu))
+@each_released("configs")
+def test_configuration_names(release, name):
+    assert set(SURFACES[release]["configs"][name]) <= set(g8.configs(name))
 
 
 def test_environment_variables_are_still_read():

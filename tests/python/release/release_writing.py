@@ -1,12 +1,12 @@
-"""Wrote fixtures/, with release 0.1.0 (commit 501b919) on the path, torch 2.11 and transformers 5.17.
+"""What the releases' generators share. It runs under each of them, so it uses only what 0.1.0 had.
 
-The fixtures stand for users' files, so never write them again with later code. A later release gets its own folder:
+The fixtures stand for users' files, so never write them again. A new release gets a generator and a folder of its own:
 
-    PYTHONPATH=/path/to/the/unpacked/wheel python make_fixtures.py FOLDER
+    PYTHONPATH=/path/to/the/unpacked/wheel python make_X_Y_Z.py fixtures/X.Y.Z
 """
 
-import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -32,10 +32,10 @@ FAMILIES = {
 TOKENS = torch.arange(1, 16)[None]
 
 
-def tensors_and_linears():
+def tensors_and_linears(recipes):
     x, offs = torch.randn(6, 160), torch.tensor([2, 6], dtype=torch.int32)
     tensors, states, modules = {}, {}, {}
-    for name, recipe in RECIPES.items():
+    for name, recipe in recipes.items():
         rows, weight = g8.quantize(x, recipe), g8.quantize_weight(torch.randn(2, 4, 160), recipe)
         output = g8.grouped_linear(rows, weight, offs, out_dtype=torch.float32)
         tensors[name] = {"x": rows, "weight": weight, "offs": offs, "output": output, "values": weight.dequantize()}
@@ -45,7 +45,7 @@ def tensors_and_linears():
             call = {"x": x, "offs": offs, "output": module(x, offs)}
             states[f"{name}-{kind}"] = {"recipe": recipe, "state": module.state_dict(), **call}
             modules[f"{name}-{kind}"] = {"module": module, **call}
-    return tensors, states, modules
+    return {"tensors": tensors, "linear_states": states, "linear_modules": modules}
 
 
 def build(family, **fields):
@@ -81,48 +81,16 @@ def with_logits(model, /, **fields):
     return {"tokens": TOKENS, "logits": logits, **fields}
 
 
-def model_states():
-    states = {}
-    for family, recipe in (("qwen3_moe", "blockwise"), ("gpt_oss", "mxfp8"), ("llama4_text", "rowwise")):
-        model = enabled(build(family), recipe, freeze=True)
-        states[family] = with_logits(model, config=TINY | FAMILIES[family], recipe=recipe, state=model.state_dict())
-    return states
-
-
-def whole_models():
-    models = {
-        "llama4": enabled(build("llama4_text"), "mxfp8"),
-        "llama4-frozen": enabled(build("llama4_text"), "tensorwise", freeze=True),
-        "qwen3": enabled(build("qwen3_moe"), "blockwise"),
-        "qwen3-frozen": enabled(build("qwen3_moe"), "rowwise", freeze=True),
-        "qwen3-fp8": fp8_model(),
-    }
-    return {name: with_logits(model, model=model) for name, model in models.items()}
-
-
-def write_tuning(path):
-    """One entry for each Hopper configuration, through the tuner's own writer."""
-    common = {"gpu": "NVIDIA H100 80GB HBM3", "recipe": "rowwise", "fast_accum": False, "layout": "stacked"}
-    entries = []
-    for index, name in enumerate(g8.configs("H100")):
-        sizes = {"m": 4096, "n": 1024 + 256 * index, "k": 2048, "g": 8}
-        with g8.override(name):
-            entries.append(common | sizes | {"config": name, "tokens": g8.plan(*sizes.values(), gpu="H100").tokens})
-    importlib.import_module("grouped_fp8._tuning").save_entries(path, entries)
-
-
-@torch.no_grad()
-def main(folder):
+def write_release(write_files, recipes, modules):
+    """Fills the folder that the command line names. `write_files` adds a release's own, and returns more to save."""
+    print(f"Writing with {Path(g8.__file__).parent}")
+    Path(sys.argv[1]).mkdir()  # fails if this release has its fixtures
+    os.chdir(sys.argv[1])  # so that the files hold no absolute path
     torch.manual_seed(0)
-    saved = dict(zip(("tensors", "linear_states", "linear_modules"), tensors_and_linears(), strict=True))
-    saved |= {"model_states": model_states(), "whole_models": whole_models()}
+    with torch.no_grad():
+        saved = tensors_and_linears(recipes) | write_files()
     plan = g8.plan(4096, 2048, 1024, 8, gpu="H100")
     saved["plan"] = {"plan": plan, "fields": dict(vars(plan))}
     for name, content in saved.items():
-        torch.save(content, folder / f"{name}.pt")
-    write_tuning(folder / "tuning.json")
-    (folder / "surface.json").write_text(json.dumps(surface()) + "\n")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+        torch.save(content, f"{name}.pt")
+    Path("surface.json").write_text(json.dumps(surface(modules)) + "\n")
