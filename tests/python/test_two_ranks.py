@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2, 1))
-groups = {dist.group.WORLD, dist.new_group([0, 1]), *mesh.get_all_groups()}
+groups = dict.fromkeys([dist.group.WORLD, dist.new_group([0, 1]), *mesh.get_all_groups()])  # in one order on both ranks
 for group in groups:
     dist.all_reduce(torch.ones(1), group=group)  # a worker has its name by the time it has run something
 names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]

@@ -37,10 +37,12 @@ def _limit_gloo():
     """torch passes gloo no options, so they go in through its constructor. Returns a list that notes each group."""
     construct, sizes = ProcessGroupGloo.__init__, []
 
-    def with_one_thread(self, store, rank, size, timeout):
+    def with_one_thread(self, store, rank, size, timeout, **others):
         options = ProcessGroupGloo._Options()
         options._devices = [ProcessGroupGloo.create_device(interface="lo")]
         options._threads, options._timeout = 1, timeout
+        for name, value in others.items():  # a later torch passes more, each under its option's name
+            setattr(options, name, value)
         before = _threads()
         construct(self, store, rank, size, options)
         started = len(_threads() - before)
