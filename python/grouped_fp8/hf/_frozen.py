@@ -1,5 +1,6 @@
 """Modules that hold FP8 weights. They keep their own class's name and code, under a mixin that guards the weights."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .. import Recipe
+from .._linear.frozen_weight import check_written, guard, unguard
 from ._forward import dense_forward, experts_forward
 from ._layers import Storage, as_stored, is_transposed, projections
 from ._scales import dequantize, quantize, stored_block
@@ -46,7 +49,23 @@ class Frozen(nn.Module):
             example = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
             return fn(tensor) if example.dtype == tensor.dtype else tensor.to(example.device)
 
-        return super()._apply(without_casting, recurse)
+        super()._apply(without_casting, recurse)
+        self._guard_weights()
+        return self
+
+    def _guard_weights(self) -> None:
+        for name in projections(self):
+            guard(self._parameters.get(name))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if param is not None and name in projections(self) and name in self._parameters:
+            check_written(getattr(self, name), param, f"replacing {name} with")
+        super().register_parameter(name, param)
+        self._guard_weights()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._guard_weights()
 
     def _device(self) -> torch.device:
         return getattr(self, projections(self)[0]).device
@@ -59,9 +78,29 @@ class Frozen(nn.Module):
                 rest[-1].append(f"{prefix}{name} does not fit a frozen {type(self).__name__}: {error}")
                 return
         super()._load_from_state_dict(state, prefix, *rest)
+        self._guard_weights()
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        if self.fp8_storage.is_ours:
+            _check_the_saver_knows()
+        super()._save_to_state_dict(*args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_frozen, (self._plain_class,), self.__getstate__()
+
+
+def _check_the_saver_knows() -> None:
+    """A model that was frozen through one of its parts would save FP8 values as if they were the weights."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "save_pretrained":
+        frame = frame.f_back
+    model = None if frame is None else frame.f_locals.get("self")
+    is_unaware = isinstance(model, PreTrainedModel) and getattr(model, "hf_quantizer", None) is None
+    if is_unaware and not getattr(model, "_hf_peft_config_loaded", False):  # then it saves its adapter alone
+        raise ValueError(
+            f"grouped_fp8.hf: cannot save this {type(model).__name__}, because hf.enable froze a part of it and never "
+            "saw the whole; call hf.enable on the whole model, with skip= for the layers that stay as they are"
+        )
 
 
 @cache
@@ -86,6 +125,7 @@ def adopt(module: Any, storage: Storage) -> None:
     for name in module.fp8_names():
         if (parameter := module._parameters.get(name)) is not None:
             parameter.requires_grad_(False)
+    module._guard_weights()
 
 
 def set_frozen(module: nn.Module, name: str, value: Tensor) -> None:
@@ -115,7 +155,9 @@ def thaw(module: Any) -> None:
         data, scale = getattr(module, name), getattr(module, name + storage.suffix)
         values = dequantize(*as_stored(whole(data), whole(scale), name, storage), storage.grid(name), storage.dtype)
         values = values.mT.contiguous() if storage.transposed else values
-        setattr(module, name, nn.Parameter(shard_like(values, data, storage.transposed)))
+        module._parameters[name] = nn.Parameter(shard_like(values, data, storage.transposed))
         delattr(module, name + storage.suffix)
+    for name in projections(module):
+        unguard(module._parameters.get(name))
     del module.fp8_storage
     module.__class__ = module._plain_class

@@ -112,10 +112,6 @@ def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path):
 def test_a_model_that_does_not_know_of_its_frozen_part_is_not_saved_wrong(tmp_path):
     model = build()
     g8.hf.enable(model.model.layers[0], freeze=True)
-    model.save_pretrained(tmp_path)
-    try:
-        loaded = g8.hf.from_pretrained(tmp_path)
-    except ValueError as error:
-        assert "has no scale" in str(error)
-    else:
-        assert torch.equal(logits(loaded), logits(model))
+    with pytest.raises(ValueError, match="froze a part of it"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
