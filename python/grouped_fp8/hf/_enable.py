@@ -3,12 +3,13 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear, FbgemmFp8Llama4TextExperts
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.integrations.moe import _default_apply_gate
@@ -22,6 +23,7 @@ from ._layers import Activation, Enabled, Storage, projections, recipe_of, stora
 from ._probe import own_gate, probe
 from ._quantizer import attach, detach
 from ._scales import FP8, Grid, recipe_for, stored_block
+from ._settings import gate_settings
 from ._shards import is_sharded, local, shard_scale, whole
 
 BACKEND = "grouped_fp8"
@@ -59,7 +61,7 @@ def _check_scales_were_loaded(name: str, experts: Any) -> None:
         )
 
 
-def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool) -> None:
+def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool, is_hooked: bool) -> None:
     for projection in projections(experts):
         if not isinstance(getattr(experts, projection, None), Tensor | GroupedLinear):
             raise ValueError(
@@ -81,7 +83,7 @@ def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool) ->
     for projection in projections(experts) if freeze else ():
         if projection not in experts._parameters:
             raise ValueError(f"hf.enable: freeze=True needs {projection} to be a parameter; merge any adapter first")
-        if getattr(experts, projection).is_meta and hasattr(experts, "_hf_hook"):
+        if getattr(experts, projection).is_meta and is_hooked:
             raise ValueError(
                 f"hf.enable: freeze=True needs {projection}'s values, but it is offloaded; freeze before offloading, "
                 "or load with hf.from_pretrained"
@@ -95,6 +97,18 @@ def _owner(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def _unshare_config(model: nn.Module, owner: Any) -> None:
+    """Gives the model a copy of its config, because other models may have been built on the same object."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(owner.config, copies)  # which records the copy of each sub-config too
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copies.get(id(value), value)
+            elif isinstance(value, Enabled) and value.config is not None:
+                vars(module)[name] = replace(value, config=copies.get(id(value.config), value.config))
+
+
 def _families(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """The module that each of transformers' `FP8Experts` replaced, which knows its family's gate and norms."""
     if (owner := _owner(model)) is None or not any(isinstance(module, FP8Experts) for module in owner.modules()):
@@ -103,6 +117,10 @@ def _families(model: nn.Module) -> dict[nn.Module, nn.Module]:
         originals = dict(owner.__class__(copy.deepcopy(owner.config)).named_modules())
     replaced = {unwrapped_name(name): each for name, each in owner.named_modules() if isinstance(each, FP8Experts)}
     return {module: originals[name] for name, module in replaced.items() if name in originals}
+
+
+def _has_own_gate(family: Any) -> bool:
+    return getattr(type(family), "_apply_gate", _default_apply_gate) is not _default_apply_gate
 
 
 def find_activation(function: str, experts: Any, family: Any = None) -> Activation | None:
@@ -120,7 +138,7 @@ def find_activation(function: str, experts: Any, family: Any = None) -> Activati
         raise ValueError(f"{function}: this layer lost its family's clamp when it was loaded; pass the whole model")
     if getattr(family, "has_post_expert_norm", False) and not getattr(experts, "has_post_expert_norm", False):
         raise ValueError(f"{function}: transformers dropped this family's expert norm; load with hf.from_pretrained")
-    if getattr(type(family), "_apply_gate", _default_apply_gate) is _default_apply_gate:
+    if not _has_own_gate(family):
         return probe(function, experts, shape, check_forward=False)
     activation = probe(function, family, shape, check_forward=True)
     for name in projections(family):
@@ -128,7 +146,9 @@ def find_activation(function: str, experts: Any, family: Any = None) -> Activati
     return activation or partial(own_gate, family)
 
 
-def switch_on(experts: Any, recipe: Recipe, activation: Activation | None, share_config: bool) -> None:
+def switch_on(
+    experts: Any, recipe: Recipe, activation: Activation | None, share_config: bool, family: Any = None
+) -> None:
     """Unless `share_config`, the layer gets a config of its own, so that no other layer changes with it."""
     config, before = getattr(experts, "config", None), getattr(experts, "fp8_enabled", None)
     experts.fp8_recipe = recipe
@@ -136,6 +156,8 @@ def switch_on(experts: Any, recipe: Recipe, activation: Activation | None, share
         experts.fp8_enabled = Enabled(activation, config, getattr(config, "_experts_implementation", None))
     else:
         experts.fp8_enabled = Enabled(activation, before.config, before.implementation)
+    if not getattr(getattr(experts, "fp8_gate", None), "is_borrowed", False):  # a new probe would miss a change too
+        experts.fp8_gate = gate_settings(experts, _has_own_gate(family))
     if not _layers.has_backends(experts) and (not isinstance(experts, Frozen) or "forward" in vars(experts)):
         _set_forward(experts, experts_forward)
     if config is not None and (not share_config or isinstance(experts, Frozen)):
@@ -181,8 +203,10 @@ def enable(
     layers = {name: experts for name, experts in found.items() if name not in skipped}
     if isinstance(model, _layers.LLAMA4_EXPERTS):
         raise ValueError("hf.enable: Llama4's experts get no routing, so pass the Llama4TextMoe that holds them")
+    # accelerate offloads a module through its own hook, or through that of a module around it.
+    hooked = {each for module in model.modules() if hasattr(module, "_hf_hook") for each in module.modules()}
     for name, experts in layers.items():
-        _check_convertible(name, experts, recipe, freeze)
+        _check_convertible(name, experts, recipe, freeze, experts in hooked)
     stored = {experts: storage_of(experts) for experts in layers.values()}
     if any(storage and storage.from_checkpoint for storage in stored.values()):
         stored = {experts: storage for experts, storage in stored.items() if storage}
@@ -196,14 +220,18 @@ def enable(
     activations = {experts: find_activation("hf.enable", experts, families.get(experts)) for experts in stored}
 
     owner = _owner(model)
-    is_whole_model = owner is not None and len(stored) == len(found)
+    # A model with no head may be the inside of one, and must go on sharing that one's config.
+    has_head = owner is not None and owner.base_model is not owner
+    is_whole_model = has_head and len(stored) == len(found)
+    if is_whole_model or (has_head and freeze):  # then we write to its config, now or when it is saved
+        _unshare_config(model, owner)
     for experts, storage in stored.items():
         if storage is not None:
             _adopt(experts, storage, recipe)
         elif freeze and isinstance(experts.down_proj, Tensor):
             _frozen.freeze(experts, recipe)
         own_recipe = recipe if storage is None else recipe_for(storage.block, recipe)
-        switch_on(experts, own_recipe, activations[experts], share_config=is_whole_model)
+        switch_on(experts, own_recipe, activations[experts], is_whole_model, families.get(experts))
     for experts in stored if is_whole_model else ():
         if experts.fp8_enabled.config is not None:
             experts.fp8_enabled.config._experts_implementation_internal = BACKEND
@@ -253,7 +281,8 @@ def _switch_off(module: Any, dtype: torch.dtype, is_whole_model: bool) -> None:
             setattr(module, name, nn.Parameter(values.mT.contiguous() if _layers.is_transposed(module) else values))
     if "forward" in vars(module):
         _set_forward(module, None)
-    del module.fp8_recipe
+    for name in ("fp8_recipe", "fp8_gate", "fp8_activation"):
+        vars(module).pop(name, None)
     enabled = vars(module).pop("fp8_enabled", None) or Enabled(None, getattr(module, "config", None), None)
     if enabled.config is not None:
         # One layer alone must not switch off the others that share its config.

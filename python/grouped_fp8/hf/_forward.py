@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import GroupedLinear, QuantizedTensor, grouped_linear, moe
+from .._linear.frozen_weight import unguarded
 from ._layers import Activation, Storage, as_stored, is_transposed, projections, recipe_of, storage_of
 from ._low_rank import adapted_picks
 from ._probe import as_function, own_gate, probe
 from ._scales import recipe_for, wrap
+from ._settings import gate_settings
 from ._shards import enter_partial_sum, is_sharded, local_parameters, resident, sum_over_ranks
 
 Operands = Sequence[Tensor | QuantizedTensor]
@@ -24,7 +26,7 @@ def fp8_parts(module: Any, name: str, storage: Storage) -> tuple[Tensor, Tensor]
             f"grouped_fp8.hf: {name} is FP8, so a parametrization of it would ignore its scales; "
             "use LoRA from peft 0.22 or later, or call hf.disable first"
         )
-    data, scale = resident(module._parameters[name]), resident(getattr(module, name + storage.suffix))
+    data, scale = resident(unguarded(module._parameters[name])), resident(getattr(module, name + storage.suffix))
     grid = storage.grid(name)
     if data.dtype != grid.data_dtype:
         # A cast keeps the data's values and e8m0 bytes, but rounds float scales.
@@ -59,10 +61,19 @@ def _activation(experts: Any, shape: Sequence[int]) -> Activation:
         if "fp8_activation" not in vars(experts):
             is_plain = storage_of(experts) is None
             experts.fp8_activation = probe("grouped_fp8.hf", experts, shape, is_plain)
+            experts.fp8_gate = gate_settings(experts)
         activation = experts.fp8_activation
     if activation is None or "_apply_gate" in experts.__dict__:
         return partial(own_gate, experts)
-    return activation
+    settings = getattr(experts, "fp8_gate", None)
+    if settings is None or settings.hold_for(experts):
+        return activation
+    if settings.is_borrowed:
+        raise RuntimeError(
+            f"grouped_fp8.hf: the gate of this {type(experts).__name__} is its family's, so it cannot follow a change "
+            "to the layer's limit or activation; undo the change, or load the model with hf.from_pretrained"
+        )
+    return partial(own_gate, experts)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

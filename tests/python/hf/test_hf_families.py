@@ -90,6 +90,18 @@ def test_family(module, name):
         assert_matches(ours(*inputs), expected)
 
 
+@pytest.mark.parametrize(("module", "name"), FAMILIES)
+@torch.no_grad()
+def test_family_with_its_gate_changed_afterwards(module, name):
+    eager = tiny_experts(module, name)
+    ours, inputs = copy.deepcopy(eager), inputs_for(eager)
+    g8.hf.enable(ours, freeze=True)
+    for experts in (eager, ours):
+        limits = [key for key in ("limit", "swiglu_limit") if hasattr(experts, key)]
+        setattr(experts, *((limits[0], 0.5) if limits else ("act_fn", torch.nn.Softsign())))
+    assert_matches(ours(*inputs), with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs))
+
+
 @pytest.mark.parametrize(
     ("module", "name", "gate"),
     [
@@ -172,3 +184,8 @@ def test_a_familys_clamp_outlives_transformers_own_fp8_experts():
     expected = with_rounded_inputs(round_weights(eager, "blockwise"), "blockwise", eager, *inputs)
     g8.hf.enable(model)
     assert_matches(theirs(*inputs), expected)
+    theirs.limit = 2.0
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"cannot follow a change.*hf\.from_pretrained"):
+            theirs(*inputs)
+        g8.hf.enable(model)
