@@ -44,6 +44,7 @@ lint: $(VENV)/.ready
 	ruff check .
 	ruff format --check .
 	mypy
+	PYTHONPATH=python lint-imports --no-cache
 	clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.ready

@@ -11,6 +11,9 @@
 namespace g8::bindings {
 namespace {
 
+// With more groups than this, counting a few picks is quicker than reading the groups' ends.
+constexpr int kMaxReadGroups = 512;
+
 // Scratch memory, which goes back to torch's allocator once its owner ends.
 struct Scratch {
   OptionalTensor owner;
@@ -143,6 +146,8 @@ struct Layer : GemmOptions {
   ActivationOptions activation;
   ScalarType dtype;  // of the GEMMs' results
   int64_t chunk_tokens;
+  int64_t most_rows = 0;  // that the picks can fill, if that is known to be fewer than their slots
+  OptionalTensor condition;
 
   // A pick may be too large for float16 until it has been weighted.
   bool weighs_in_gemm() const { return dtype == ScalarType::Half && !weight_input; }
@@ -161,14 +166,16 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const OptionalTensor none, weights = as_contiguous(expert_weights);
   const Picks picks(expert_ids, expert_map, up.w.size(0));
   const Tokens tokens(x, x_scale, weight_input ? weights : none, recipe, rounding, fold);
-  const int count = x.size(0), slots = picks.slots(), dropped = picks.likely_dropped();
+  const int count = x.size(0), slots = picks.slots(),
+            room = most_rows ? std::min<int64_t>(most_rows, slots) : slots;
+  const int dropped = std::max(picks.likely_dropped() - (slots - room), 0);
   const int64_t hidden = x.size(1), element_bytes = float_bytes(dtype_of(dtype));
 
-  GemmArgs up_args = gemm_args(up, tokens.format(), slots, dropped, hidden, dtype, x);
-  const int64_t up_sizes[] = {slots, up_args.problem.n};
+  GemmArgs up_args = gemm_args(up, tokens.format(), room, dropped, hidden, dtype, x);
+  const int64_t up_sizes[] = {room, up_args.problem.n};
   const TensorInfo up_info{up_sizes, 2, up_args.out_dtype, dtype_name(dtype), x.get_device_index()};
   const Quantization job = check_quantize({up_info, false, recipe, activation, rounding, fold});
-  GemmArgs down_args = gemm_args(down, job.result_format(), slots, dropped, job.columns, dtype, x);
+  GemmArgs down_args = gemm_args(down, job.result_format(), room, dropped, job.columns, dtype, x);
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
   down_args.problem.has_row_weights = weighs_in_gemm();
@@ -178,6 +185,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
 
   DispatchArgs dispatching = tokens.dispatch_args();
   dispatching.picks = picks.per_token();
+  if (condition) dispatching.condition = static_cast<const bool*>(condition->data_ptr());
   RouteArgs& routing = dispatching.routing = picks.route_args();
   const int64_t routing_words = routing.groups + int64_t{2 + weighs_in_gemm()} * slots;
   const int64_t routing_bytes = (routing_words + route_scratch_words(slots, routing.groups)) * sizeof(int);
@@ -195,10 +203,11 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
     routing.slot_weights = weights->data_ptr();
     routing.weight_dtype = dtype_of(weights->scalar_type());
   }
-  GroupsView groups{Grouping::kOffsets, routing.groups, slots, routing.ends};
+  GroupsView groups{Grouping::kOffsets, routing.groups, room, routing.ends};
   groups.is_final = true;
   up_args.groups = down_args.groups = groups;
   if (slots <= kMaxSelfRoutedSlots) up_args.groups.is_final = false, up_args.expert_ids = routing.picks;
+  if (slots <= kMaxSelfRoutedSlots && routing.groups > kMaxReadGroups) down_args.expert_ids = routing.picks;
 
   // Any copies of the weights are made first, so that both GEMMs may load them early.
   const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());
@@ -207,12 +216,12 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   // Each step's input is freed before the step after it allocates.
   Scratch up_out{};
   multiply_tokens(x, x_scale, tokens.format(), dispatching, up_args, overrides, workspace, call, [&] {
-    return (up_out = workspace.take(slots * up_args.out.row_stride * element_bytes)).data;
+    return (up_out = workspace.take(room * up_args.out.row_stride * element_bytes)).data;
   });
 
   Scratch down_out{};
   {
-    const Fp8Rows rows(workspace, job.result_format(), slots, slots, job.columns);
+    const Fp8Rows rows(workspace, job.result_format(), room, room, job.columns);
     QuantizeArgs activating =
         quantizer_args({up_args.out.data, up_args.out.row_stride}, up_args.out_dtype, job);
     activating.groups = groups;
@@ -222,7 +231,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
     up_out = {};
 
     rows.feed(down_args);
-    down_out = workspace.take(slots * down_args.out.row_stride * element_bytes);
+    down_out = workspace.take(room * down_args.out.row_stride * element_bytes);
     down_args.out.data = down_out.data;
     run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides, {true}), down_args, x, call);
   }
@@ -233,7 +242,8 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
                              routing.row_of_slot,
                              count,
                              picks.per_token(),
-                             true};
+                             true,
+                             dispatching.condition};
   const Tensor result = out ? *out : empty_dense(x, {count, hidden}, out_dtype);
   gather_sum_into(result, combining, weight_input || weighs_in_gemm() ? none : weights, call);
   return result;
@@ -266,12 +276,15 @@ Layer layer_of(G8_LAYER_PARAMETERS, ScalarType dtype, int64_t chunk_tokens) {
           chunk_tokens};
 }
 
-void moe_out(Tensor out, G8_LAYER_PARAMETERS, std::optional<ScalarType> gemm_dtype, int64_t chunk_tokens) {
-  const Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(out.scalar_type()), chunk_tokens);
+void moe_out(Tensor out, G8_LAYER_PARAMETERS, std::optional<ScalarType> gemm_dtype, int64_t chunk_tokens,
+             int64_t most_rows, const OptionalTensor& condition) {
+  Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(out.scalar_type()), chunk_tokens);
+  layer.most_rows = most_rows;
+  layer.condition = condition;
   if (layer.can_run()) {
     layer.run(out, out.scalar_type());
   } else {
-    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS, gemm_dtype, chunk_tokens);
+    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS, gemm_dtype, chunk_tokens, most_rows, condition);
   }
 }
 

@@ -176,7 +176,8 @@ void gather_sum_into(Tensor out, const GatherArgs& args, const OptionalTensor& i
                      const CudaCall& call) {
   const OptionalTensor weights = as_contiguous(index_weights);
   const bool is_direct = has_separate_rows(out);
-  const Tensor sums = is_direct ? out : empty_dense(out, leading_sizes(out, 0), out.scalar_type());
+  Tensor sums = is_direct ? out : empty_dense(out, leading_sizes(out, 0), out.scalar_type());
+  if (!is_direct && args.condition) torch::stable::copy_(sums, out);
   gather_sum(args, weights ? weights->data_ptr() : nullptr,
              weights ? dtype_of(weights->scalar_type()) : Dtype::kOther, {sums.data_ptr(), sums.stride(0)},
              dtype_of(out.scalar_type()), call.stream());

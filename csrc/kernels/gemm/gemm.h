@@ -33,7 +33,8 @@ struct GemmArgs {
   // problem.
   const int* slot_of_row = nullptr;
   int picks = 1;
-  // If the kernel before this one writes the groups, the ids that it counts them from. Those are final.
+  // The ids that the groups are counted from, if the kernel before this one is still writing those, or if
+  // counting is quicker than reading them. The ids are final.
   ExpertIds expert_ids;
 
   // The length of the operands' rows.

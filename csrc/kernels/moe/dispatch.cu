@@ -146,6 +146,7 @@ __global__ void __launch_bounds__(kMaxDispatchThreads, sizeof(Element) == 2 ? 2 
     dispatch_kernel(const __grid_constant__ DispatchArgs args, const __grid_constant__ DispatchPlan plan) {
   pdl_wait();
   if (blockIdx.x >= plan.sources) return assist(args, plan);
+  if (args.condition && !plan.routes && !*args.condition) return;
   const QuantizeArgs& tokens = args.tokens;
   const int token = args.weights ? blockIdx.x / args.picks : blockIdx.x;
   const float weight = args.weights ? load_float(args.weights, args.weight_dtype, blockIdx.x) : 1.0f;

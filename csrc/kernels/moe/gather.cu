@@ -40,20 +40,26 @@ __device__ __forceinline__ void store_run(Element* target, const float (&values)
   }
 }
 
-template <class Element, int kRowsInFlight, int kColumns = kThreadColumns>
-__global__ void __launch_bounds__(kGatherThreads)
-    sum_kernel(const __grid_constant__ GatherArgs args, const void* weights, Dtype weight_dtype,
-               OutputView out, Dtype out_dtype, unsigned blocks_across) {
-  const int64_t result = blockIdx.x / blocks_across;
-  const int column = (blockIdx.x % blocks_across * blockDim.x + threadIdx.x) * kColumns;
+struct Sums {
+  const void* weights;
+  Dtype weight_dtype;
+  OutputView out;
+  Dtype out_dtype;
+  unsigned blocks_across;
+};
+
+// One block's columns of one result.
+template <class Element, int kRowsInFlight, int kColumns>
+__device__ __forceinline__ void sum_rows(const GatherArgs& args, const Sums& wanted, unsigned block,
+                                         bool reads_early) {
+  const int64_t result = block / wanted.blocks_across;
+  const int column = (block % wanted.blocks_across * blockDim.x + threadIdx.x) * kColumns;
   int rows[kRowsInFlight];
   const auto read_index = [&](int first, auto read) {
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
       rows[i] = first + i < args.picks ? read(args.index + result * args.picks + first + i) : -1;
   };
-  // Reading a final index early saves a small grid a trip to memory. That must bypass L1.
-  const bool reads_early = args.index_is_final && gridDim.x <= kMaxEarlyBlocks;
   if (reads_early) read_index(0, [](const int* entry) { return __ldcg(entry); });
   pdl_wait();
   if (column >= args.columns) return;
@@ -67,7 +73,7 @@ __global__ void __launch_bounds__(kGatherThreads)
     for (int i = 0; i < kRowsInFlight; ++i) {
       const int64_t entry = result * args.picks + first + i;
       const bool exists = first + i < args.picks;
-      factors[i] = exists && weights ? load_float(weights, weight_dtype, entry) : 1.0f;
+      factors[i] = exists && wanted.weights ? load_float(wanted.weights, wanted.weight_dtype, entry) : 1.0f;
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
@@ -79,12 +85,32 @@ __global__ void __launch_bounds__(kGatherThreads)
       for (int j = 0; j < kColumns; ++j) sums[j] = fmaf(runs[i][j], factors[i], sums[j]);
     }
   }
+  const OutputView& out = wanted.out;
   const auto store_as = [&](auto* data) {
     store_run(data + result * out.row_stride + column, sums, args.columns - column);
   };
-  if (out_dtype == Dtype::kBfloat16) return store_as(static_cast<__nv_bfloat16*>(out.data));
-  if (out_dtype == Dtype::kFloat16) return store_as(static_cast<__half*>(out.data));
+  if (wanted.out_dtype == Dtype::kBfloat16) return store_as(static_cast<__nv_bfloat16*>(out.data));
+  if (wanted.out_dtype == Dtype::kFloat16) return store_as(static_cast<__half*>(out.data));
   store_as(static_cast<float*>(out.data));
+}
+
+template <class Element, int kRowsInFlight, int kColumns = kThreadColumns>
+__global__ void __launch_bounds__(kGatherThreads)
+    sum_kernel(const __grid_constant__ GatherArgs args, const __grid_constant__ Sums wanted) {
+  // Reading a final index early saves a small grid a trip to memory. That must bypass L1.
+  const bool reads_early = args.index_is_final && gridDim.x <= kMaxEarlyBlocks;
+  sum_rows<Element, kRowsInFlight, kColumns>(args, wanted, blockIdx.x, reads_early);
+}
+
+// A block takes a whole result, since launching idle blocks is most of the time where the condition is false.
+template <class Element>
+__global__ void __launch_bounds__(kGatherThreads)
+    conditional_sum_kernel(const __grid_constant__ GatherArgs args, const __grid_constant__ Sums wanted) {
+  pdl_wait();
+  if (!*args.condition) return;
+#pragma unroll 1
+  for (unsigned part = 0; part < wanted.blocks_across; ++part)
+    sum_rows<Element, 8, kThreadColumns>(args, wanted, blockIdx.x * wanted.blocks_across + part, false);
 }
 
 // A warp for each entry of the index.
@@ -115,17 +141,20 @@ __global__ void __launch_bounds__(kGatherThreads)
 void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
                 Dtype out_dtype, cudaStream_t stream) {
   using namespace moe;
-  const bool has_few = args.picks <= kFewPicks && int64_t{args.count} * args.columns >= kMinFewPicksElements;
+  const bool has_few = !args.condition && args.picks <= kFewPicks &&
+                       int64_t{args.count} * args.columns >= kMinFewPicksElements;
   const int thread_columns = has_few ? kFewPicksColumns : kThreadColumns;
   const unsigned across = ceil_div(args.columns, kGatherThreads * thread_columns);
   const int threads = round_up(ceil_div(args.columns, across * thread_columns), kWarp);
+  const Sums wanted{weights, weight_dtype, out, out_dtype, across};
   dispatch_element(args.dtype, [&](auto element) {
     using Element = decltype(element);
+    if (args.condition)
+      return launch(conditional_sum_kernel<Element>, {args.count, dim3(threads)}, stream, args, wanted);
     launch(has_few          ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
            : args.picks > 4 ? sum_kernel<Element, 8>
                             : sum_kernel<Element, 4>,
-           {int64_t{args.count} * across, dim3(threads)}, stream, args, weights, weight_dtype, out, out_dtype,
-           across);
+           {int64_t{args.count} * across, dim3(threads)}, stream, args, wanted);
   });
 }
 

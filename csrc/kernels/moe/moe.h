@@ -38,6 +38,7 @@ struct DispatchArgs {
   bool keeps_token_order;
   const void* weights;  // null, or one for each slot, which multiplies its token first
   Dtype weight_dtype;
+  const bool* condition;   // null, or false if the caller has dropped every pick
   InputView next_weights;  // null, or the [G, N, K] weights that will be read next
   int64_t next_group_bytes;
 };
@@ -56,7 +57,8 @@ struct GatherArgs {
   const int* index;
   int count;
   int picks;
-  bool index_is_final = false;  // no kernel that PDL lets this one overlap writes it
+  bool index_is_final = false;      // no kernel that PDL lets this one overlap writes it
+  const bool* condition = nullptr;  // null, or false if no sum is to be written
 };
 
 // The sum of each result's rows, in order and in float32, times `weights` (laid out as the index) if there

@@ -1,7 +1,7 @@
 """A weight and its bias, in the forms that a forward GEMM, dgrad and wgrad each need."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ WgradOperand = Fp8 | Tensor
 _ORDERS = {2: ((0, 1), (1, 0)), 3: ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))}
 
 
+@final
 @dataclass(frozen=True)
 class Layout:
     """What a gradient copies from its input."""

@@ -16,7 +16,8 @@ from .arguments import Layer
 from .rows import SortedRows, are_valid
 
 MAX_SCRATCH_BYTES = 2 << 30
-_ROW_OVERHEAD = 64  # bytes of routing and padding
+MAX_CHUNKS_AT_ONCE = 4  # see twin.py
+_ROW_OVERHEAD = 64 + 32 * MAX_CHUNKS_AT_ONCE  # bytes of padding, and of routing
 _DEQUANTIZING_BYTES = 12  # for each element: its value, its scale and their product
 
 
@@ -54,6 +55,10 @@ def part_of(x: Operand, part: slice) -> Operand:
     return x[part] if isinstance(x, Tensor) else sliced(x, part)
 
 
+def optional_part_of(x: Tensor | None, part: slice) -> Tensor | None:
+    return None if x is None else x[part]
+
+
 def quantizing_once(layer: Layer) -> Layer:
     """So that the chunks share the FP8 forms of plain weights. A compiler finds that by itself."""
     return layer if layer.cache or torch.compiler.is_compiling() else replace(layer, cache=WeightCache())
@@ -85,8 +90,8 @@ def _some_experts(layer: Layer, part: slice) -> Layer:
     return replace(
         layer,
         ups=tuple(part_of(up, part) for up in layer.ups),
-        up_biases=tuple(None if bias is None else bias[part] for bias in layer.up_biases),
+        up_biases=tuple(optional_part_of(bias, part) for bias in layer.up_biases),
         down=part_of(layer.down, part),
-        down_bias=None if layer.down_bias is None else layer.down_bias[part],
+        down_bias=optional_part_of(layer.down_bias, part),
         groups=part.stop - part.start,
     )

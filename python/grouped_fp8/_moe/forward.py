@@ -6,22 +6,18 @@ call with a fused activation comes here, and so does that operator where the GPU
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _ops
 from .._formats.gates import ActivationOptions, activation_options
-from .._formats.recipe import MX_WEIGHTS, Recipe, stored_recipe
+from .._formats.recipe import MX_WEIGHTS, Recipe
 from .._linear.cache import cached_weight
 from .._linear.operands import Fp8, Operand, fp8_activation, fp8_weight
 from .._linear.projection import Projection
 from .._ops.autograd import written
-from .._ops.definition import implement_in_steps
-from .._tensors.tensor import wrap
 from .arguments import Layer
-from .chunks import even_parts
 from .rows import Picks, Rows, SortedRows, Tokens, data_and_scale
 
 
@@ -103,63 +99,3 @@ def on_tokens(layer: Layer, x: Operand, picks: Picks, chunk_tokens: int, out: Te
         return out.copy_(_ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, chunk_tokens))
     _ops.moe_layer_out(out, *arguments, layer.gemm_dtype, chunk_tokens)
     return written(out)
-
-
-def _moe_out(
-    out: Tensor,
-    x: Tensor,
-    x_scale: Tensor | None,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    expert_map: Tensor | None,
-    weight_input: bool,
-    w_up: Tensor,
-    up_scale: Tensor,
-    bias_up: Tensor | None,
-    w_down: Tensor,
-    down_scale: Tensor,
-    bias_down: Tensor | None,
-    recipe_name: Any,
-    rounding: Any,
-    fold: bool,
-    fast_accum: bool,
-    activation: str,
-    gate: str | None,
-    alpha: float,
-    limit: float | None,
-    up_bias: float,
-    gemm_dtype: torch.dtype | None = None,
-    chunk_tokens: int = 0,
-) -> None:
-    """The operator's twin."""
-    picks, activating = (
-        Picks(expert_ids, expert_weights, expert_map, weight_input),
-        (activation, gate, alpha, limit, up_bias),
-    )
-    if 0 < chunk_tokens < len(x):
-        weights = (w_up, up_scale, bias_up, w_down, down_scale, bias_down)
-        rest = (*weights, recipe_name, rounding, fold, fast_accum, *activating, gemm_dtype)
-        for part in even_parts(len(x), chunk_tokens):
-            scale = x_scale[part] if x_scale is not None and x_scale.ndim else x_scale
-            _ops.moe_layer_out(out[part], x[part], scale, *picks.sliced(part), *rest)
-        return
-    recipe = Recipe(recipe_name, rounding=rounding, fold=fold, fast_accum=fast_accum)
-    stored = stored_recipe(recipe, fold, is_weight=True)
-    up, down = (
-        Projection(wrap(w_up, up_scale, stored), bias_up),
-        Projection(wrap(w_down, down_scale, stored), bias_down),
-    )
-    options = Options(recipe, activating, gemm_dtype or out.dtype, out.dtype)
-    fused_forward(x if x_scale is None else Fp8(x, x_scale), picks, [up], down, picks.weights_after, options, out)
-
-
-def _moe(x: Tensor, *rest: Any) -> Tensor:
-    """Its arguments are `_moe_out`'s, but with the result's dtype before the optional ones."""
-    arguments = list(rest)
-    out = x.new_empty(x.shape, dtype=arguments.pop([type(each) for each in rest].index(torch.dtype)))
-    _moe_out(out, x, *arguments)
-    return out
-
-
-implement_in_steps("_moe", _moe)
-implement_in_steps("_moe_out", _moe_out)

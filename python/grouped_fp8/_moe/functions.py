@@ -1,5 +1,7 @@
 """The expert layer's public functions."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from .._arguments import GroupList, check_groups, check_like
@@ -7,6 +9,7 @@ from .._formats.recipe import RecipeLike
 from .._linear.cache import WeightCache
 from .._linear.operands import Operand, data_of
 from .._ops.autograd import check_out_is_not_recorded
+from . import steps
 from .arguments import Activation, UpBias, UpWeight, check_routing, checked_layer
 from .paths import on_rows, on_tokens
 from .rows import Picks, SortedRows
@@ -117,3 +120,22 @@ def experts(
         if out is not None:
             check_out_is_not_recorded("experts", row_weights)
     return on_rows(layer, rows, SortedRows(offs, sizes), row_weights, out)
+
+
+def adapted_moe(
+    adapters: Sequence[steps.Adapter],
+    x: Tensor,
+    w_up: UpWeight,
+    w_down: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: Activation,
+    recipe: RecipeLike,
+    bias_up: UpBias | None,
+    bias_down: Tensor | None,
+) -> Tensor:
+    """`moe` with low-rank adapters beside its weights, for `grouped_fp8.hf`."""
+    check_routing(x, expert_ids, expert_weights, None)
+    layer = checked_layer("moe", "x", x, x, w_up, w_down, bias_up, bias_down, activation, recipe, None, None)
+    return steps.on_tokens(layer, x, Picks(expert_ids, expert_weights, None, False), None, adapters)

@@ -10,7 +10,7 @@ from .._ops.autograd import guard_export, is_recorded
 from . import forward, steps
 from .arguments import Layer
 from .backward import recorded
-from .chunks import even_parts, is_over, most_tokens, part_of, quantizing_once, row_chunks
+from .chunks import even_parts, is_over, most_tokens, optional_part_of, part_of, quantizing_once, row_chunks
 from .rows import Picks, SortedRows
 
 
@@ -20,25 +20,27 @@ def _shares_scales(layer: Layer) -> bool:
 
 
 def on_tokens(layer: Layer, x: Operand, picks: Picks, out: Tensor | None) -> Tensor:
+    """`moe`."""
     count, per_token = picks.ids.shape
     dequantizes = picks.weight_input and not isinstance(x, Tensor)
     inputs = (x, picks.weights, *layer.parameters())
-    records, most = is_recorded(*inputs), most_tokens(layer, per_token, dequantizes)
-    if layer.is_fused and is_over(count, most) and (not records or _shares_scales(layer)):
-        layer, parts = quantizing_once(layer), even_parts(count, most)
-        if records:
-            return torch.cat([on_tokens(layer, part_of(x, part), picks.sliced(part), None) for part in parts])
-        y = picks.weights.new_empty(count, layer.hidden, dtype=layer.dtype) if out is None else out
-        for part in parts:
-            on_tokens(layer, part_of(x, part), picks.sliced(part), y[part])
+    records, most, shares_scales = (
+        is_recorded(*inputs),
+        most_tokens(layer, per_token, dequantizes),
+        _shares_scales(layer),
+    )
+    # The operator cuts up its own calls, and can do so in a graph that is traced for any size.
+    is_cut_here = shares_scales or (not records and (len(layer.ups) > 1 or dequantizes))
+    if is_cut_here and layer.is_fused and is_over(count, most):
+        y = _tokens_in_chunks(quantizing_once(layer), x, picks, out, most, records)
     else:
-        x = x if isinstance(x, Tensor) or not dequantizes else x.dequantize()
+        x = x.dequantize() if dequantizes and not isinstance(x, Tensor) else x
         if not layer.is_fused:
             y = steps.on_tokens(layer, x, picks, out)
         elif records:
-            return _recorded_on_tokens(layer, x, picks)
-        else:  # under a compiler, only the operator may learn how many tokens there are
-            y = forward.on_tokens(layer, x, picks, 0 if _shares_scales(layer) else most, out)
+            y = _recorded_on_tokens(layer, x, picks)
+        else:
+            y = forward.on_tokens(layer, x, picks, 0 if shares_scales else most, out)
     return y if out is not None else guard_export(layer.function, y, *inputs)
 
 
@@ -52,27 +54,32 @@ def _recorded_on_tokens(layer: Layer, x: Operand, picks: Picks) -> Tensor:
     return steps.combine(layer, results, None, rows)
 
 
+def _tokens_in_chunks(layer: Layer, x: Operand, picks: Picks, out: Tensor | None, most: int, records: bool) -> Tensor:
+    count = picks.ids.shape[0]
+    if out is None and not records:
+        out = picks.weights.new_empty(count, layer.hidden, dtype=layer.dtype)
+    results = [
+        on_tokens(layer, part_of(x, part), picks.sliced(part), optional_part_of(out, part))
+        for part in even_parts(count, most)
+    ]
+    return torch.cat(results) if out is None else out
+
+
 def on_rows(layer: Layer, x: Operand, rows: SortedRows, row_weights: Tensor | None, out: Tensor | None) -> Tensor:
+    """`experts`."""
     inputs = (x, row_weights, *layer.parameters())
     data, records, most = x if isinstance(x, Tensor) else x.data, is_recorded(*inputs), most_tokens(layer, 1)
-    is_long = is_over(row_count(data), most) and data.shape[0] > 1
     if not layer.is_fused:
         y = steps.on_rows(layer, x, rows, row_weights, out)
-    elif is_long and (not records or _shares_scales(layer)):
-        y = out if out is not None or records else data.new_zeros(data.shape, dtype=layer.dtype)
+    elif is_over(row_count(data), most) and data.shape[0] > 1 and (not records or _shares_scales(layer)):
+        whole = data.new_zeros(data.shape, dtype=layer.dtype) if out is None and not records else out
         results = [
-            on_rows(
-                some,
-                part_of(x, part),
-                own,
-                None if row_weights is None else row_weights[part],
-                None if y is None else y[part],
-            )
+            on_rows(some, part_of(x, part), own, optional_part_of(row_weights, part), optional_part_of(whole, part))
             for part, some, own in row_chunks(layer, data, rows, most)
         ]
-        y = torch.cat(results) if y is None else y
+        y = torch.cat(results) if whole is None else whole
     elif records:
-        return recorded(layer, x, rows, row_weights)
+        y = recorded(layer, x, rows, row_weights)
     else:
         y = forward.on_rows(layer, x, rows, row_weights, out)
     return y if out is not None else guard_export(layer.function, y, *inputs)

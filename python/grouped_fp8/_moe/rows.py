@@ -1,6 +1,6 @@
 """Where a layer's rows are, and the GEMMs that lead to them and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -44,9 +44,9 @@ def _multiply_used_rows(
     row_weights: Tensor | None = None,
 ) -> Tensor:
     # Whatever traces or replays operators must see one, and not writes into an empty tensor.
-    multiply = _ops.write_used_rows if is_watched() else write_used_rows
+    multiply: Callable[..., Tensor] = _ops.write_used_rows if is_watched() else write_used_rows
     options = (rows.offs, rows.sizes, row_weights, kernel_recipe(recipe), recipe.fast_accum, dtype)
-    return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])  # type: ignore[arg-type]
+    return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])
 
 
 @dataclass

@@ -64,7 +64,9 @@ class _MoveBack(Record):
     source: Tensor | None  # if the weights do
 
     def backward(self, grad: Tensor) -> _MoveGradients:
-        source_grad = self.source_dtype and _moved(grad, self.weights, self.rows, not self.to_rows, self.source_dtype)
+        source_grad = None
+        if self.source_dtype is not None:
+            source_grad = _moved(grad, self.weights, self.rows, not self.to_rows, self.source_dtype)
         if self.source is None or self.weights is None:
             return _MoveGradients(source_grad, None)
         of_rows, of_tokens = (grad, self.source) if self.to_rows else (self.source, grad)

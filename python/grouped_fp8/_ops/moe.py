@@ -168,6 +168,9 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=next(each for each in rest if isinstance(each, torch.dtype)))
 
 
-@define(f"_moe_out(Tensor(a!) out, {_LAYER}, {_OPTIONS}) -> ()")
+@define(f"_moe_out(Tensor(a!) out, {_LAYER}, {_OPTIONS}, SymInt most_rows=0, Tensor? condition=None) -> ()")
 def _(*args: Any) -> None:
-    return None
+    """`most_rows`, unless it is 0, promises that no more picks than that have an expert here.
+
+    A `condition` that is false promises that none has, and leaves `out` as it is.
+    """

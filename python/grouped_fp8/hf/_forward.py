@@ -1,6 +1,6 @@
 """What converted modules run in place of their own forward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import GroupedLinear, QuantizedTensor, grouped_linear, moe
 from .._linear.frozen_weight import unguarded
+from .._moe.functions import adapted_moe
 from ._layers import Activation, Storage, as_stored, is_transposed, projections, recipe_of, storage_of
-from ._low_rank import adapted_picks
 from ._probe import as_function, own_gate, probe
 from ._scales import recipe_for, wrap
 from ._settings import gate_settings
@@ -89,20 +89,18 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     }
     w_up = up[0] if len(up) == 1 else (up[0], up[1])
     adapters, has_norm = getattr(experts, "fp8_adapters", ()), getattr(experts, "has_post_expert_norm", False)
-    if not adapters and not has_norm:
-        return moe(x, w_up, down, ids, weights, **options)
+    layer: Callable[..., Tensor] = moe
+    if adapters:
+        layer, options["activation"] = partial(adapted_moe, adapters), as_function(experts, options["activation"])
+    if not has_norm:
+        return layer(x, w_up, down, ids, weights, **options)
 
-    # These need each pick's own result. A pick that another rank serves runs on some local expert, with no weight.
+    # The norm needs each pick's own result. A pick that another rank serves runs on some local expert, with no weight.
     last = down.shape[0] - 1
     weights, ids = weights.masked_fill((ids < 0) | (ids > last), 0), ids.clamp(0, last)
-    if adapters:
-        options["activation"] = as_function(experts, options["activation"])
-        picks = adapted_picks(x, up, down, ids, adapters, **options)
-    else:
-        rows = x.repeat_interleave(ids.shape[1], 0)
-        picks = moe(rows, w_up, down, ids.reshape(-1, 1), weights.new_ones(len(rows), 1), **options)
-    if has_norm:
-        picks = experts._apply_post_expert_norm(picks, ids.flatten())
+    rows = x.repeat_interleave(ids.shape[1], 0)
+    picks = layer(rows, w_up, down, ids.reshape(-1, 1), weights.new_ones(len(rows), 1), **options)
+    picks = experts._apply_post_expert_norm(picks, ids.flatten())
     return (picks.unflatten(0, ids.shape) * weights[..., None].to(picks.dtype)).sum(1).to(x.dtype)
 
 

@@ -9,9 +9,9 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
+from .._moe.steps import Adapter
 from ._forward import fp8_parts
 from ._layers import Storage, plain_shape, recipe_of
-from ._low_rank import Adapter
 from ._scales import FP8, Grid, dequantize, in_dtype, quantize, recipe_for, spread
 from ._shards import is_sharded
 

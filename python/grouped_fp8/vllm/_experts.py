@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reductions
 
 from .. import QuantizedTensor, Recipe, backend, experts, moe
-from ._plugin import BACKEND
+from ._name import BACKEND
 from ._support import BLOCK, EXECUTED_KEYS, activations, layer_fault
 
 Shape = tuple[int, ...]

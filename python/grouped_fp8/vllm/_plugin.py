@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-BACKEND = "grouped_fp8"
+from ._name import BACKEND
+
 _SERIES = "0.35"  # the experts' base class is not a stable interface, and changes with most releases
 
 

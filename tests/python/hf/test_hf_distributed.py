@@ -16,3 +16,8 @@ def test_two_ranks(tmp_path):
     output = run_on_two_ranks(HERE / "hf_worker.py", tmp_path, timeout=400)
     counts = [int(count) for count in re.findall(r"^ran (\d+)$", output, re.MULTILINE)]
     assert len(counts) == 2 and output.count(": ok\n") == sum(counts), output
+
+
+def test_what_frozen_weights_refuse_on_two_ranks():
+    pytest.importorskip("transformers")
+    assert run_on_two_ranks(HERE / "frozen_worker.py", timeout=200).count(": ok\n") == 4

@@ -9,7 +9,7 @@ from draws import spread
 from layers import RECIPES, biases, expected, problem
 
 import grouped_fp8 as g8
-from grouped_fp8._moe import chunks
+from grouped_fp8._moe import chunks, twin
 
 BY_ROW = [name for name in RECIPES if name != "tensorwise"]
 
@@ -117,7 +117,7 @@ def test_bad_groups_make_every_chunk_nan(masked, shrink):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("call", ["moe", "compiled", "pair", "weight_input", "experts"])
+@pytest.mark.parametrize("call", ["moe", "compiled", "pair", "weight_input", "experts", "a_ranks_share"])
 @pytest.mark.parametrize("name", ["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"])
 def test_scratch_stays_under_2_gib(name, call):
     if g8.backend("cuda") == "portable" or (call, name) == ("compiled", "tensorwise"):
@@ -128,10 +128,12 @@ def test_scratch_stays_under_2_gib(name, call):
     weights_of = (up if call == "pair" else up[0], g8.quantize_weight(w_down, name))
     x, offs = g8.quantize(x, name) if call == "weight_input" else x, torch.arange(1, 17, device="cuda") * (tokens // 16)
 
+    expert_map = torch.arange(128, device="cuda") if call == "a_ranks_share" else None
+
     def run(x, ids, weights):
         if call == "experts":
             return g8.experts(x, *weights_of, offs)
-        return g8.moe(x, *weights_of, ids, weights, weight_input=call == "weight_input")
+        return g8.moe(x, *weights_of, ids, weights, weight_input=call == "weight_input", expert_map=expert_map)
 
     if call == "compiled":
         torch.compiler.reset()
@@ -144,3 +146,29 @@ def test_scratch_stays_under_2_gib(name, call):
     assert torch.cuda.max_memory_allocated() - before - y.nbytes <= 2 << 30
     if call not in ("experts", "weight_input"):
         assert relative_error(y[-300:], expected(x[-300:], w_up, w_down, ids[-300:], weights[-300:])) < 0.25
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("is_local", [False, True], ids=["few_local", "all_local"])
+@pytest.mark.parametrize("tokens", [70, 1500])
+@pytest.mark.parametrize("name", BY_ROW)
+def test_a_rank_takes_several_chunks_at_once_if_their_picks_fit(device, name, tokens, is_local, monkeypatch):
+    x, w_up, w_down, _, weights = problem(device, tokens, dtype=torch.bfloat16)
+    expert_map = torch.full((40,), -1, device=device)
+    expert_map[:5] = torch.arange(5)
+    ids = torch.randint(5 if is_local else 40, weights.shape, device=device)
+
+    def results():
+        options = {"recipe": RECIPES[name], "expert_map": expert_map}
+        strided = x.T.contiguous().T
+        return [
+            g8.moe(each, w_up, w_down, ids, weights, out=out, **options)
+            for each, out in [(x, None), (x + 0,) * 2, (strided,) * 2]
+        ]
+
+    whole = results()
+    monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 900 * tokens)
+    if device == "cpu":
+        monkeypatch.setattr(twin, "backend", lambda device: "sm90")  # the CPU gives the same, with no memory saved
+    for pair in zip(results(), whole, strict=True):
+        assert_same(*pair, name)

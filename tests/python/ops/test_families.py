@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from cases import offsets, random_mxfp4, relative_error
+from layers import expected
 from reference import product, raw, values
 from torch.profiler import ProfilerActivity, profile
 
 import grouped_fp8 as g8
+from grouped_fp8._moe import chunks
 
 pytestmark = pytest.mark.gpu
 SIZES = [0, 3, 301, 70]
@@ -69,7 +71,7 @@ def test_a_blockwise_gate_of_whole_blocks():
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("config", ["sm90_64x64", "sm90_128x256"])
-@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", g8.Recipe("rowwise", fast_accum=True)], ids=str)
 def test_a_layer_that_gathers(name, config):
     """Enough copies of each token that the up GEMM reads the tokens themselves. Autograd's steps never do."""
     x, w_up, w_down = randn(333, 4112).requires_grad_(), randn(5, 48, 4112) / 64, randn(5, 4112, 24)
@@ -103,6 +105,28 @@ def test_an_mxfp4_layer(tokens, config):
     w_up, w_down = (g8.quantize_weight(w, "mxfp4") for w in (randn(5, 64, 4128) / 64, randn(5, 4128, 32)))
     with g8.override(config):
         assert torch.equal(*(g8.moe(each, w_up, w_down, ids, weights) for each in (x, x.detach())))
+
+
+@pytest.mark.sanitized
+def test_a_long_call_on_one_rank_of_many(monkeypatch):
+    inputs = randn(3000, 40), randn(3, 48, 40), randn(3, 40, 24), torch.randint(24, (3000, 2)).cuda(), randn(3000, 2)
+    expert_map = torch.arange(24, device="cuda")
+    whole = g8.moe(*inputs, expert_map=expert_map)
+    with monkeypatch.context() as patch:
+        patch.setattr(chunks, "MAX_SCRATCH_BYTES", 600_000)
+        assert torch.equal(g8.moe(*inputs, expert_map=expert_map), whole)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("groups", [513, 4096])
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_few_tokens_among_many_experts(name, groups):
+    """Without autograd, both GEMMs count the picks themselves."""
+    x, w_up, w_down = randn(2, 64), randn(groups, 64, 64), randn(groups, 64, 32)
+    inputs = w_up, w_down, torch.tensor([[0, groups - 1, 500], [-1, 500, 33]]).cuda(), randn(2, 3)
+    y = g8.moe(x, *inputs, recipe=RECIPES[name])
+    assert relative_error(y, expected(x, *inputs)) < 0.1
+    assert torch.equal(y, g8.moe(x.requires_grad_(), *inputs, recipe=RECIPES[name]))
 
 
 @pytest.mark.sanitized
@@ -166,7 +190,7 @@ def test_layouts():
 
 
 @pytest.mark.hopper
-def test_these_launch_every_kernel():
+def test_these_launch_every_kernel(monkeypatch):
     """Blackwell's are left to ctest's test_cutlass."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for recipe in RECIPES.values():
@@ -177,6 +201,7 @@ def test_these_launch_every_kernel():
         test_a_blockwise_gate_of_whole_blocks()
         test_mxfp4(3, None)
         test_an_mxfp4_layer(2, None)
+        test_a_long_call_on_one_rank_of_many(monkeypatch)
         test_layouts()
         test_unaligned_wgrad_bf16()
     launched = {name for event in trace.events() for name in re.findall(r"g8::\w+::(\w+)[<(]", event.name)}

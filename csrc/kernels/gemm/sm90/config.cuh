@@ -36,6 +36,8 @@ struct Config {
   static constexpr MainloopId kMainloop = kMainloopId;
   static constexpr TokenLoader kTokenLoader = kLoader;
   static constexpr bool kPreloads = kLoader == TokenLoader::kLateTma;
+  // Only a small tile serves so few picks that counting them is quick.
+  static constexpr bool kCountsPicks = kTile.tokens <= 16;
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
   static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;

@@ -26,7 +26,8 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   params.schedule = plan.schedule;
   params.shared = plan.shared;
   // Enough tiles to fill the pipeline. Groups that are still being written are sure to be guessed wrong.
-  const bool guesses = plan.overlap && (C::kPreloads || args.expert_ids.slots == 0);
+  const bool guesses =
+      plan.overlap && (C::kCountsPicks || args.expert_ids.slots == 0 || args.groups.is_final);
   params.guessed_tiles = guesses ? ceil_div(plan.shared.stages, ceil_div(problem.k, C::kStageK)) : 0;
   if constexpr (C::kTokenLoader != TokenLoader::kGather) params.x_map = make_x_map<C>(args);
   params.w_map = make_tensor_map(args.w.data, 1,

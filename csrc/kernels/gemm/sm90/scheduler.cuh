@@ -3,7 +3,8 @@
 // With PDL the kernel starts while earlier ones are finishing, so the offsets may not be final. It scans them
 // anyway, as a guess. Once the earlier kernels have finished, the producers load the first tiles at once,
 // while the consumers check the guess. If the offsets have changed, those tiles are dropped and the groups
-// are scanned again, so a wrong guess costs time and never changes a result.
+// are scanned again, so a wrong guess costs time and never changes a result. In an expert layer the groups,
+// or the picks that they are counted from, are final already, and the guess needs no check.
 #pragma once
 
 #include "kernels/gemm/sm90/pipeline.cuh"
@@ -26,9 +27,8 @@ class Scheduler {
   // Called by the whole block, which it syncs. The consumers scan while the producers set up.
   __device__ __forceinline__ void guess() const {
     const ExpertIds& picks = params_.args.expert_ids;
-    const bool counts = C::kPreloads && guesses() && picks.slots > 0;
-    if (counts) count_slots(picks, params_.args.groups.count, storage_);
-    if (guesses() && uniform(threadIdx.x < C::kConsumerThreads)) scan(counts);
+    if (counts()) count_slots(picks, params_.args.groups.count, storage_);
+    if (guesses() && uniform(threadIdx.x < C::kConsumerThreads)) scan(counts());
     __syncthreads();
   }
 
@@ -36,8 +36,9 @@ class Scheduler {
   template <class Discard>
   __device__ __forceinline__ void confirm(Discard discard_tile) const {
     pdl_wait();
-    const bool is_right =
-        uniform(guesses() && still_describes(table(), params_.args.groups, C::kConsumerThreads));
+    const GroupsView& groups = params_.args.groups;
+    const bool is_right = uniform(
+        guesses() && (counts() || groups.is_final || still_describes(table(), groups, C::kConsumerThreads)));
     if (!is_right) {
       const unsigned end = guesses() ? count() : 0;
 #pragma unroll 1
@@ -95,6 +96,7 @@ class Scheduler {
   static constexpr bool kGuessesOneTile = C::kWarpgroups > 1;
 
   __device__ bool guesses() const { return kCanGuess && params_.guessed_tiles > 0; }
+  __device__ bool counts() const { return C::kCountsPicks && guesses() && params_.args.expert_ids.slots > 0; }
   __device__ int guessed_tiles() const { return kGuessesOneTile ? 1 : params_.guessed_tiles; }
 
   // Called by the consumers.

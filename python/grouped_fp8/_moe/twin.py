@@ -1,0 +1,112 @@
+"""The twin of the operator `_moe`. It serves a GPU that lacks our kernels, and cuts up a call that is too long."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._backends.choice import backend
+from .._formats.recipe import Recipe, stored_recipe
+from .._linear.operands import Fp8
+from .._linear.projection import Projection
+from .._ops.definition import implement_in_steps
+from .._tensors.tensor import wrap
+from .chunks import MAX_CHUNKS_AT_ONCE, even_parts
+from .forward import Options, fused_forward
+from .rows import Picks
+
+
+class _Call(NamedTuple):
+    """The arguments of `_moe_out`."""
+
+    out: Tensor
+    x: Tensor
+    x_scale: Tensor | None
+    expert_ids: Tensor
+    expert_weights: Tensor
+    expert_map: Tensor | None
+    weight_input: bool
+    w_up: Tensor
+    up_scale: Tensor
+    bias_up: Tensor | None
+    w_down: Tensor
+    down_scale: Tensor
+    bias_down: Tensor | None
+    recipe: Any
+    rounding: Any
+    fold: bool
+    fast_accum: bool
+    activation: str
+    gate: str | None
+    alpha: float
+    limit: float | None
+    up_bias: float
+    gemm_dtype: torch.dtype | None = None
+    chunk_tokens: int = 0
+    most_rows: int = 0
+    condition: Tensor | None = None
+
+    def of_tokens(self, part: slice) -> "_Call":
+        scale = self.x_scale[part] if self.x_scale is not None and self.x_scale.ndim else self.x_scale
+        picks: dict[str, Any] = {"expert_ids": self.expert_ids[part], "expert_weights": self.expert_weights[part]}
+        return self._replace(out=self.out[part], x=self.x[part], x_scale=scale, chunk_tokens=0, **picks)
+
+    def only_if(self, condition: Tensor) -> "_Call":
+        return self._replace(expert_ids=self.expert_ids.where(condition, -1), condition=condition)
+
+
+def _run(call: _Call) -> None:
+    recipe = Recipe(call.recipe, rounding=call.rounding, fold=call.fold, fast_accum=call.fast_accum)
+    stored, out = stored_recipe(recipe, call.fold, is_weight=True), call.out
+    up = Projection(wrap(call.w_up, call.up_scale, stored), call.bias_up)
+    down = Projection(wrap(call.w_down, call.down_scale, stored), call.bias_down)
+    activation = (call.activation, call.gate, call.alpha, call.limit, call.up_bias)
+    options = Options(recipe, activation, call.gemm_dtype or out.dtype, out.dtype)
+    x = call.x if call.x_scale is None else Fp8(call.x, call.x_scale)
+    picks = Picks(call.expert_ids, call.expert_weights, call.expert_map, call.weight_input)
+    y, _ = fused_forward(x, picks, [up], down, picks.weights_after, options, out if call.condition is None else None)
+    if call.condition is not None:
+        out.copy_(y.where(call.condition, out))
+
+
+def _chunks_at_once(call: _Call) -> int:
+    """How many chunks' local picks are likely to fill at most half the room of one. Only our kernels can use that."""
+    if call.expert_map is None or backend(call.x.device) != "sm90":
+        return 1
+    return min(max(len(call.expert_map) // (2 * len(call.w_up)), 1), MAX_CHUNKS_AT_ONCE)
+
+
+def _run_in_chunks(call: _Call) -> None:
+    """Under expert parallelism, small chunks would leave each expert few rows, and most of the room unused.
+
+    So several chunks run as one if their local picks fit, and otherwise one by one. Only the GPU knows which, so both
+    are launched.
+    """
+    most = call.chunk_tokens
+    room = most * call.expert_ids.shape[1]
+    for part in even_parts(len(call.x), most * _chunks_at_once(call)):
+        span = call.of_tokens(part)
+        if len(span.x) > most:
+            fits = _ops.route(span.expert_ids, len(span.w_up), span.expert_map)[0][-1] <= room
+            _ops.moe_layer_out(*span.only_if(fits)._replace(most_rows=room))
+            span = span.only_if(~fits)
+        for chunk in even_parts(len(span.x), most):
+            _ops.moe_layer_out(*span.of_tokens(chunk))
+
+
+def _moe_out(*arguments: Any) -> None:
+    call = _Call(*arguments)
+    (_run_in_chunks if 0 < call.chunk_tokens < len(call.x) else _run)(call)
+
+
+def _moe(x: Tensor, *rest: Any) -> Tensor:
+    """Its arguments are `_moe_out`'s, but with the result's dtype before the optional ones."""
+    arguments = list(rest)
+    out = x.new_empty(x.shape, dtype=arguments.pop([type(each) for each in rest].index(torch.dtype)))
+    _moe_out(out, x, *arguments)
+    return out
+
+
+implement_in_steps("_moe", _moe)
+implement_in_steps("_moe_out", _moe_out)
