@@ -14,6 +14,8 @@ namespace {
 // With more groups than this, counting a few picks is quicker than reading the groups' ends.
 constexpr int kMaxReadGroups = 512;
 
+constexpr int kRowOverhead = 256;  // bytes of routing and padding
+
 // Scratch memory, which goes back to torch's allocator once its owner ends.
 struct Scratch {
   OptionalTensor owner;
@@ -145,16 +147,26 @@ struct Layer : GemmOptions {
   Projection up, down;
   ActivationOptions activation;
   ScalarType dtype;  // of the GEMMs' results
-  int64_t chunk_tokens;
+  int64_t most_scratch_bytes;
   int64_t most_rows = 0;  // that the picks can fill, if that is known to be fewer than their slots
   OptionalTensor condition;
 
   // A pick may be too large for float16 until it has been weighted.
   bool weighs_in_gemm() const { return dtype == ScalarType::Half && !weight_input; }
 
+  // Of all the steps together, so more than the layer ever holds. An FP8 element takes under 9/8 of a byte
+  // with its scale, and exact MXFP8 adds a copy in bfloat16.
+  int64_t scratch_bound() const {
+    const int64_t hidden = x.size(1), width = up.w.size(1),
+                  fp8_eighths = gemm_recipe().scaling == Scaling::kMx ? 25 : 9;
+    return expert_ids.numel() *
+           ((hidden + width) * (fp8_eighths + 8 * float_bytes(dtype_of(dtype))) / 8 + kRowOverhead);
+  }
+
   // Otherwise the operator's twin takes the call. That cuts a long one into chunks, which come back here.
   bool can_run() const {
-    return has_kernels_for(x, weighs_in_gemm()) && (chunk_tokens == 0 || x.size(0) <= chunk_tokens);
+    return has_kernels_for(x, weighs_in_gemm()) &&
+           (most_scratch_bytes == 0 || scratch_bound() <= most_scratch_bytes);
   }
 
   // Allocates the result last, if `out` is not given.
@@ -261,7 +273,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   x, x_scale, expert_ids, expert_weights, expert_map, weight_input, w_up, up_scale, bias_up, w_down, \
       down_scale, bias_down, recipe, rounding, fold, fast_accum, activation, gate, alpha, limit, up_bias
 
-Layer layer_of(G8_LAYER_PARAMETERS, ScalarType dtype, int64_t chunk_tokens) {
+Layer layer_of(G8_LAYER_PARAMETERS, ScalarType dtype, int64_t most_scratch_bytes) {
   return {{recipe, rounding, fold, fast_accum},
           x,
           x_scale,
@@ -273,26 +285,28 @@ Layer layer_of(G8_LAYER_PARAMETERS, ScalarType dtype, int64_t chunk_tokens) {
           {w_down, down_scale, bias_down},
           {activation, gate, alpha, limit, up_bias},
           dtype,
-          chunk_tokens};
+          most_scratch_bytes};
 }
 
-void moe_out(Tensor out, G8_LAYER_PARAMETERS, std::optional<ScalarType> gemm_dtype, int64_t chunk_tokens,
-             int64_t most_rows, const OptionalTensor& condition) {
-  Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(out.scalar_type()), chunk_tokens);
+void moe_out(Tensor out, G8_LAYER_PARAMETERS, std::optional<ScalarType> gemm_dtype,
+             int64_t most_scratch_bytes, int64_t most_rows, const OptionalTensor& condition) {
+  Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(out.scalar_type()), most_scratch_bytes);
   layer.most_rows = most_rows;
   layer.condition = condition;
   if (layer.can_run()) {
     layer.run(out, out.scalar_type());
   } else {
-    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS, gemm_dtype, chunk_tokens, most_rows, condition);
+    call_portable<>("_moe_out", out, G8_LAYER_ARGUMENTS, gemm_dtype, most_scratch_bytes, most_rows,
+                    condition);
   }
 }
 
 Tensor moe(G8_LAYER_PARAMETERS, ScalarType dtype, std::optional<ScalarType> gemm_dtype,
-           int64_t chunk_tokens) {
-  const Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(dtype), chunk_tokens);
+           int64_t most_scratch_bytes) {
+  const Layer layer = layer_of(G8_LAYER_ARGUMENTS, gemm_dtype.value_or(dtype), most_scratch_bytes);
   if (layer.can_run()) return layer.run(std::nullopt, dtype);
-  return std::get<0>(call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype, gemm_dtype, chunk_tokens));
+  return std::get<0>(
+      call_portable<Tensor>("_moe", G8_LAYER_ARGUMENTS, dtype, gemm_dtype, most_scratch_bytes));
 }
 
 Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const Tensor& offs,

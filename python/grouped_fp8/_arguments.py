@@ -1,4 +1,4 @@
-"""Argument rules that several public functions share."""
+"""Argument rules that several public functions share. They run on every call, so a good argument passes quickly."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -11,6 +11,7 @@ from ._core import MAX_GROUPS
 from ._formats.recipe import FLOATS
 
 GroupList = Tensor | Sequence[int]
+_INTEGERS = (torch.int32, torch.int64)
 
 
 def check_tensor(function: str, name: str, value: object) -> Tensor:
@@ -33,19 +34,30 @@ def check_device(function: str, name: str, tensor: Tensor, device: torch.device)
 
 def check_like(function: str, name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Checks that `tensor` is a plain float tensor of this shape, on this device."""
-    tensor = check_tensor(function, name, tensor)
-    check_float(function, name, tensor.dtype)
-    check_device(function, name, tensor, device)
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS or tensor.device != device:
+        tensor = check_tensor(function, name, tensor)
+        check_float(function, name, tensor.dtype)
+        check_device(function, name, tensor, device)
     if tensor.shape != shape:
         raise ValueError(f"{function}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
     return tensor
 
 
 def check_integers(function: str, name: str, tensor: Tensor, device: torch.device) -> None:
+    if isinstance(tensor, Tensor) and tensor.dtype in _INTEGERS and tensor.device == device:
+        return
     check_tensor(function, name, tensor)
-    if tensor.dtype not in (torch.int32, torch.int64):
+    if tensor.dtype not in _INTEGERS:
         raise TypeError(f"{function}: {name} must be int32 or int64, got {tensor.dtype}")
     check_device(function, name, tensor, device)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None outside autocast."""
+    if not torch._C._is_any_autocast_enabled():  # which is quicker to ask than a device's type
+        return None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def check_group_count(function: str, name: str, groups: int) -> None:

@@ -42,9 +42,9 @@ __device__ __forceinline__ void for_each_group(const GroupsView& groups, int thr
       source += first * groups.stride;
 #pragma unroll
       for (int i = 0; i < kGroupsAtOnce; ++i, source += threads * groups.stride) {
-        if (first + i * threads >= groups.count) break;
-        values[i] = __ldcg(source);
-        if (is_offsets && first + i > 0) starts[i] = __ldcg(source - groups.stride);
+        const bool exists = first + i * threads < groups.count;  // a branch would wait for each load
+        if (exists) values[i] = __ldcg(source);
+        if (exists && is_offsets && first + i > 0) starts[i] = __ldcg(source - groups.stride);
       }
     };
     if (groups.is_int64) {

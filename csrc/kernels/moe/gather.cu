@@ -9,6 +9,7 @@ namespace moe {
 constexpr int kGatherThreads = 128;
 constexpr int kThreadColumns = 8;
 constexpr int kMaxEarlyBlocks = 1024;
+constexpr int kConditionalBlocks = 4096;
 // With few picks, a thread takes more columns, to keep as many loads in flight. A small call needs its
 // threads.
 constexpr int kFewPicks = 2, kFewPicksColumns = 16, kMinFewPicksElements = 4 << 20;
@@ -102,15 +103,15 @@ __global__ void __launch_bounds__(kGatherThreads)
   sum_rows<Element, kRowsInFlight, kColumns>(args, wanted, blockIdx.x, reads_early);
 }
 
-// A block takes a whole result, since launching idle blocks is most of the time where the condition is false.
+// Its blocks are few, since launching them is all the time that it takes where the condition is false.
 template <class Element>
 __global__ void __launch_bounds__(kGatherThreads)
     conditional_sum_kernel(const __grid_constant__ GatherArgs args, const __grid_constant__ Sums wanted) {
   pdl_wait();
   if (!*args.condition) return;
 #pragma unroll 1
-  for (unsigned part = 0; part < wanted.blocks_across; ++part)
-    sum_rows<Element, 8, kThreadColumns>(args, wanted, blockIdx.x * wanted.blocks_across + part, false);
+  for (unsigned block = blockIdx.x; block < args.count * wanted.blocks_across; block += gridDim.x)
+    sum_rows<Element, 8, kThreadColumns>(args, wanted, block, false);
 }
 
 // A warp for each entry of the index.
@@ -146,15 +147,17 @@ void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype,
   const int thread_columns = has_few ? kFewPicksColumns : kThreadColumns;
   const unsigned across = ceil_div(args.columns, kGatherThreads * thread_columns);
   const int threads = round_up(ceil_div(args.columns, across * thread_columns), kWarp);
+  const int64_t blocks = int64_t{args.count} * across;
   const Sums wanted{weights, weight_dtype, out, out_dtype, across};
   dispatch_element(args.dtype, [&](auto element) {
     using Element = decltype(element);
     if (args.condition)
-      return launch(conditional_sum_kernel<Element>, {args.count, dim3(threads)}, stream, args, wanted);
+      return launch(conditional_sum_kernel<Element>,
+                    {std::min<int64_t>(blocks, kConditionalBlocks), dim3(threads)}, stream, args, wanted);
     launch(has_few          ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
            : args.picks > 4 ? sum_kernel<Element, 8>
                             : sum_kernel<Element, 4>,
-           {int64_t{args.count} * across, dim3(threads)}, stream, args, wanted);
+           {blocks, dim3(threads)}, stream, args, wanted);
   });
 }
 

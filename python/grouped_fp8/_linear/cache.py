@@ -96,7 +96,7 @@ def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
 
 
 def check_cache(function: str, cache: object) -> None:
-    if cache is not None and not isinstance(cache, WeightCache):
+    if not isinstance(cache, WeightCache):
         raise TypeError(f"{function}: cache must be a WeightCache or None, got {type(cache).__name__}")
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._arguments import GroupList, check_device, check_float, check_groups, check_like
+from .._arguments import GroupList, autocast_dtype, check_device, check_float, check_groups, check_like
 from .._formats.recipe import RecipeLike
 from .._formats.table import format_of
 from .._ops.autograd import check_out_is_not_recorded
@@ -35,7 +35,7 @@ def _check_layout(
     return None, None
 
 
-def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand, device_type: str) -> torch.dtype:
+def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand, device: torch.device) -> torch.dtype:
     if out_dtype is not None:
         check_float(_NAME, "out_dtype", out_dtype)
         if out is not None and out.dtype != out_dtype:
@@ -43,9 +43,7 @@ def _choose_dtype(out_dtype: torch.dtype | None, out: Tensor | None, x: Operand,
         return out_dtype
     if out is not None:
         return out.dtype
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return torch.bfloat16 if isinstance(x, QuantizedTensor) else x.dtype
+    return autocast_dtype(device) or (torch.bfloat16 if isinstance(x, QuantizedTensor) else x.dtype)
 
 
 def _as_rows(x: Operand) -> Operand:
@@ -108,8 +106,9 @@ def grouped_linear(
         check_like(_NAME, "bias", bias, weight_data.shape[:-1], device)
     if out is not None:
         check_like(_NAME, "out", out, (*x_data.shape[:-1], weight_data.shape[-2]), device)
-    out_dtype = _choose_dtype(out_dtype, out, x, device.type)
-    check_cache(_NAME, cache)
+    out_dtype = _choose_dtype(out_dtype, out, x, device)
+    if cache is not None:
+        check_cache(_NAME, cache)
     if out is not None:
         check_out_is_not_recorded(_NAME, x, weight, bias, out)
 

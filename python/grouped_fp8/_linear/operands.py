@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _ops
 from .._arguments import check_float
 from .._core import MAX_AMAX_COLUMNS
-from .._formats.recipe import MX, PACKED, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
+from .._formats.recipe import FLOATS, MX, PACKED, ROW_SCALED, Recipe, RecipeLike, as_recipe, kernel_recipe
 from .._formats.storage import ceil_div, round_up
 from .._formats.table import PER_ROW, RECIPE_FORMATS, format_of
 from .._ops.definition import implement_in_python
@@ -21,6 +21,7 @@ _HAVE_TWO_FORMATS = tuple(
     name for name, (activations, weights) in RECIPE_FORMATS.items() if activations != weights and name not in PACKED
 )
 _FOLDED = Recipe("mxfp8", fold=True)
+_NARROW_SCALES = (torch.bfloat16, torch.float16)
 _DEFAULT_ALIGNMENT = 128
 _STAGE = 128  # columns of a transposed copy in one pipeline stage, and under one word of block scales
 
@@ -37,7 +38,8 @@ def data_of(function: str, name: str, operand: Operand) -> Tensor:
         return operand.data
     if not isinstance(operand, Tensor):
         raise TypeError(f"{function}: {name} must be a Tensor or a QuantizedTensor, got {type(operand).__name__}")
-    check_float(function, name, operand.dtype)
+    if operand.dtype not in FLOATS:
+        check_float(function, name, operand.dtype)
     return operand
 
 
@@ -59,6 +61,10 @@ def _check_packed_weight(function: str, name: str, weight: Tensor, recipe: Recip
         )
 
 
+def _takes_rows(recipe: Recipe, is_weight: bool) -> bool:
+    return kernel_recipe(recipe) in ROW_SCALED or (recipe.name in PACKED and not is_weight)
+
+
 def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_weight: bool) -> None:
     if not isinstance(operand, QuantizedTensor):
         if is_weight and recipe.name in PACKED:
@@ -67,8 +73,7 @@ def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_
     own = operand.recipe.name
     if own in PACKED and not is_weight:
         raise ValueError(f"{function}: {name} must be plain or FP8, got {own}, which is for weights")
-    takes_rows = kernel_recipe(recipe) in ROW_SCALED or (recipe.name in PACKED and not is_weight)
-    if own != recipe.name and not (own in ROW_SCALED and takes_rows):
+    if own != recipe.name and not (own in ROW_SCALED and _takes_rows(recipe, is_weight)):
         raise ValueError(
             f"{function}: {name} is {own}, but the recipe is {recipe.name}; only tensorwise and rowwise operands mix, "
             "and mxfp4 weights take either as x"
@@ -78,15 +83,14 @@ def check_recipe(function: str, name: str, operand: Operand, recipe: Recipe, is_
         raise ValueError(f"{function}: {name} has {kind} scale, of shape {list(operand.scale.shape)}; use {remedy}")
 
 
-def _kernel_scale(operand: QuantizedTensor) -> Tensor:
+def _as_stored(operand: QuantizedTensor, is_weight: bool) -> Fp8:
     """The kernels read no 16-bit scales. Converting those on each call means that a write in place is seen."""
-    scale = operand.scale
-    return scale.float() if scale.dtype.itemsize == 2 else scale
-
-
-def _weight_scale(weight: QuantizedTensor) -> Tensor:
-    scale = _kernel_scale(weight)
-    return scale if scale.ndim else scale.expand(weight.data.shape[:-2])
+    data, scale = operand.data, operand.scale
+    if scale.dtype in _NARROW_SCALES:
+        scale = scale.float()
+    if is_weight and operand.recipe.name == "tensorwise" and not scale.ndim:
+        scale = scale.expand(data.shape[:-2])
+    return Fp8(data, scale)
 
 
 def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tensor | None) -> Fp8:
@@ -94,14 +98,14 @@ def fp8_activation(x: Operand, recipe: Recipe, offs: Tensor | None, sizes: Tenso
         return Fp8(*_ops.quantize(x, recipe.name, None, recipe.rounding, recipe.fold, None, None, offs, sizes))
     if recipe.fold and x.recipe.name in MX:
         return Fp8(*_ops.fold(x.data, x.scale))
-    return Fp8(x.data, _kernel_scale(x))
+    return _as_stored(x, False)
 
 
 def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     if isinstance(weight, QuantizedTensor):
         if recipe.fold and weight.recipe.name in MX:
             return Fp8(*_ops.fold(weight.data, weight.scale))
-        return Fp8(weight.data, _weight_scale(weight))
+        return _as_stored(weight, True)
     if weight.ndim == 3 and weight.stride(-1) != 1 and weight.stride(-2) == 1 and recipe.name not in PACKED:
         return _quantize_transposed_weight(weight.mT, recipe)
     return Fp8(*_ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold))
@@ -128,7 +132,7 @@ def fp8_transposed_weight(
         data, scale = fp8_weight(weight, recipe)
         return _quantize_transposed_weight(_ops.widen_e2m1(data), _FOLDED, scale, _FOLDED.name)
     if isinstance(weight, QuantizedTensor):
-        return _quantize_transposed_weight(weight.data, recipe, _weight_scale(weight), weight.recipe.name)
+        return _quantize_transposed_weight(weight.data, recipe, _as_stored(weight, True).scale, weight.recipe.name)
     if column_amax is not None or second_half is not None:
         return _quantize_transposed_weight(weight, recipe, column_amax=column_amax, second_half=second_half)
     return fp8_weight(weight.mT, recipe)

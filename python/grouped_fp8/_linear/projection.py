@@ -117,9 +117,11 @@ def gemm(
 ) -> Tensor:
     """Rows outside the groups are zero or, in `out`, left as they were."""
     scaling, a_scale, (b, b_scale, bias) = kernel_recipe(recipe), a.scale, weight
-    options = (offs, scaling, sizes, bias, recipe.fast_accum)
     if out is None:
-        return _ops.grouped_gemm(a.data, b, a_scale, b_scale, *options, dtype, row_weights)
+        return _ops.grouped_gemm(
+            a.data, b, a_scale, b_scale, offs, scaling, sizes, bias, recipe.fast_accum, dtype, row_weights
+        )
+    options = (offs, scaling, sizes, bias, recipe.fast_accum)
     if scaling in MX_WEIGHTS and torch.compiler.is_compiling():  # see _ops/inductor.py
         a_scale = a_scale if a_scale.dtype == torch.float32 else a_scale.view(torch.uint8)
         _ops.mx_gemm_out(out, a.data, b, a_scale, b_scale.view(torch.uint8), *options, row_weights)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_device, check_group_count, check_integers, check_like
+from .._arguments import autocast_dtype, check_device, check_group_count, check_integers, check_like
 from .._formats.gates import ACTIVATIONS, ActivationName, Gate, as_function, gate_and_up, is_fusable, is_gated
 from .._formats.recipe import Recipe, RecipeLike
 from .._linear.cache import WeightCache, check_cache
@@ -19,7 +19,7 @@ UpWeight = Operand | tuple[Operand, Operand]
 UpBias = Tensor | tuple[Tensor, Tensor]
 
 
-@dataclass
+@dataclass(slots=True)
 class Layer:
     """Checked weights and options. `ups` is one weight, or gate and up; `up_biases` has an entry for each."""
 
@@ -38,9 +38,6 @@ class Layer:
     hidden: int  # the features of a token
     inner: int  # of an expert
 
-    def parameters(self) -> tuple[Operand | None, ...]:
-        return *self.ups, *self.up_biases, self.down, self.down_bias
-
 
 def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, expert_map: Tensor | None) -> None:
     shape, device = x.shape, x.device
@@ -58,8 +55,7 @@ def check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, expert_
 
 
 def _weight_shape(function: str, name: str, weight: Operand, device: torch.device) -> torch.Size:
-    data = data_of(function, name, weight)
-    check_device(function, name, data, device)
+    check_device(function, name, data_of(function, name, weight), device)
     shape = weight.shape
     if len(shape) != 3 or shape[1] == 0 or shape[2] == 0:
         raise ValueError(f"{function}: {name} must be [G, N, K], N and K positive, got shape {list(shape)}")
@@ -132,21 +128,36 @@ def checked_layer(
             )
 
     recipe = choose_recipe(function, recipe, *ups, w_down, x)
-    check_recipe(function, x_name, x, recipe, False)
+    if not isinstance(x, Tensor):
+        check_recipe(function, x_name, x, recipe, False)
     for up in ups:
         check_recipe(function, "w_up", up, recipe, True)
     check_recipe(function, "w_down", w_down, recipe, True)
     up_biases = _up_biases(function, bias_up, up_shape, is_pair, activation, device)
     if bias_down is not None:
         check_like(function, "bias_down", bias_down, (groups, hidden), device)
-    check_cache(function, cache)
+    if cache is not None:
+        check_cache(function, cache)
     dtype = x.dtype if isinstance(x, Tensor) else torch.bfloat16
     if out is not None:
         dtype = check_like(function, "out", out, x_data.shape, device).dtype
         check_out_is_not_recorded(function, out, x, *ups, *up_biases, w_down, bias_down)
     if is_pair and is_fused and isinstance(gate := as_function(activation), Gate) and gate.interleaved:
         activation = replace(gate, interleaved=False)  # a pair's products are written as two halves
-    is_cast = dtype is torch.float32 and device.type != "meta" and torch.is_autocast_enabled(device.type)
-    dtypes = dtype, torch.get_autocast_dtype(device.type) if is_cast else dtype
-    weights = ups, up_biases, w_down, bias_down
-    return Layer(function, *weights, activation, is_fused, recipe, *dtypes, cache, groups, hidden, inner)
+    gemm_dtype = (autocast_dtype(device) or dtype) if dtype == torch.float32 else dtype
+    return Layer(
+        function,
+        ups,
+        up_biases,
+        w_down,
+        bias_down,
+        activation,
+        is_fused,
+        recipe,
+        dtype,
+        gemm_dtype,
+        cache,
+        groups,
+        hidden,
+        inner,
+    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._formats.recipe import MX
+from .._formats.recipe import MX, Recipe
 from .._formats.storage import ceil_div
 from .._linear.cache import WeightCache
 from .._linear.operands import Operand
@@ -16,14 +16,14 @@ from .arguments import Layer
 from .rows import SortedRows, are_valid
 
 MAX_SCRATCH_BYTES = 2 << 30
-MAX_CHUNKS_AT_ONCE = 4  # see twin.py
+MAX_CHUNKS_AT_ONCE = 6  # see twin.py
 _ROW_OVERHEAD = 64 + 32 * MAX_CHUNKS_AT_ONCE  # bytes of padding, and of routing
 _DEQUANTIZING_BYTES = 12  # for each element: its value, its scale and their product
 
 
-def _row_bytes(layer: Layer) -> int:
+def row_bytes(recipe: Recipe, hidden: int, inner: int, gemm_dtype: torch.dtype) -> int:
     """The most that a row holds at one time, which is a step's input and its output."""
-    recipe, hidden, inner, element = layer.recipe, layer.hidden, layer.inner, layer.gemm_dtype.itemsize
+    element = gemm_dtype.itemsize
     # In 32nds of a byte. An FP8 element has a share of a scale, and exact MXFP8 also has a copy in bfloat16.
     fp8 = 97 if recipe.name in MX and not recipe.fold else 33
     up_step = hidden * fp8 // 32 + 2 * inner * element
@@ -33,8 +33,8 @@ def _row_bytes(layer: Layer) -> int:
 
 def most_tokens(layer: Layer, picks: int, dequantizes: bool = False) -> int:
     """Of a chunk. `dequantizes` says that x is turned back into plain values first."""
-    token_bytes = picks * _row_bytes(layer) + (_DEQUANTIZING_BYTES * layer.hidden if dequantizes else 1)
-    return MAX_SCRATCH_BYTES // token_bytes + (token_bytes > MAX_SCRATCH_BYTES)
+    token_bytes = picks * row_bytes(layer.recipe, layer.hidden, layer.inner, layer.gemm_dtype)
+    return max(MAX_SCRATCH_BYTES // (token_bytes + (_DEQUANTIZING_BYTES * layer.hidden if dequantizes else 1)), 1)
 
 
 def is_over(count: int, most: int) -> bool:

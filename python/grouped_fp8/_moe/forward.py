@@ -18,7 +18,7 @@ from .._linear.operands import Fp8, Operand, fp8_activation, fp8_weight
 from .._linear.projection import Projection
 from .._ops.autograd import written
 from .arguments import Layer
-from .rows import Picks, Rows, SortedRows, Tokens, data_and_scale
+from .rows import Picks, Rows, SortedRows, Tokens
 
 
 @dataclass
@@ -76,26 +76,31 @@ def on_rows(layer: Layer, x: Operand, rows: SortedRows, row_weights: Tensor | No
     return fused_forward(as_tokens(x, layer.recipe), rows, *projections(layer), row_weights, options_of(layer), out)[0]
 
 
-def on_tokens(layer: Layer, x: Operand, picks: Picks, chunk_tokens: int, out: Tensor | None) -> Tensor:
-    """`moe`, with no autograd. The operator takes at most `chunk_tokens` at a time, unless that is 0."""
-    recipe, cache, (up, *others), down = layer.recipe, layer.cache, layer.ups, layer.down
-    if others:
-        return fused_forward(
-            as_tokens(x, recipe), picks, *projections(layer), picks.weights_after, options_of(layer), out
-        )[0]
+def on_pair(layer: Layer, x: Operand, picks: Picks, out: Tensor | None) -> Tensor:
+    """`moe` with gate and up apart, and no autograd."""
+    x_as_tokens = as_tokens(x, layer.recipe)
+    return fused_forward(x_as_tokens, picks, *projections(layer), picks.weights_after, options_of(layer), out)[0]
+
+
+def in_one_operator(layer: Layer, x: Operand, picks: Picks, most_scratch_bytes: int, out: Tensor | None) -> Tensor:
+    """`moe` on a joined weight, with no autograd. Decoding spends its host time here."""
+    recipe, cache, up, down = layer.recipe, layer.cache, layer.ups[0], layer.down
     arguments = (
-        *data_and_scale(as_tokens(x, recipe)),
+        *((x, None) if isinstance(x, Tensor) else fp8_activation(x, recipe, None, None)),
         *picks,
         *(cached_weight(cache, up, recipe) or fp8_weight(up, recipe)),
         layer.up_biases[0],
         *(cached_weight(cache, down, recipe) or fp8_weight(down, recipe)),
         layer.down_bias,
-        *(recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum),
+        recipe.name,
+        recipe.rounding,
+        recipe.fold,
+        recipe.fast_accum,
         *activation_options(layer.activation),
     )
     if out is None:
-        return _ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, chunk_tokens)
+        return _ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, most_scratch_bytes)
     if recipe.name in MX_WEIGHTS and torch.compiler.is_compiling():  # see _ops/inductor.py
-        return out.copy_(_ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, chunk_tokens))
-    _ops.moe_layer_out(out, *arguments, layer.gemm_dtype, chunk_tokens)
+        return out.copy_(_ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, most_scratch_bytes))
+    _ops.moe_layer_out(out, *arguments, layer.gemm_dtype, most_scratch_bytes)
     return written(out)

@@ -7,31 +7,24 @@ from torch import Tensor
 
 from .._linear.operands import Operand, row_count
 from .._ops.autograd import guard_export, is_recorded
-from . import forward, steps
+from . import chunks, forward, steps
 from .arguments import Layer
 from .backward import recorded
 from .chunks import even_parts, is_over, most_tokens, optional_part_of, part_of, quantizing_once, row_chunks
 from .rows import Picks, SortedRows
 
-
-def _shares_scales(layer: Layer) -> bool:
-    """Then a result depends on its chunk, so a call is cut in the same way with and without autograd."""
-    return layer.recipe.name == "tensorwise"
+# Under this recipe a result depends on its chunk, so a call is cut in the same way with and without autograd.
+_SHARES_SCALES = "tensorwise"
 
 
 def on_tokens(layer: Layer, x: Operand, picks: Picks, out: Tensor | None) -> Tensor:
     """`moe`."""
-    count, per_token = picks.ids.shape
+    inputs = (x, picks.weights, *layer.ups, *layer.up_biases, layer.down, layer.down_bias)
+    records, is_joined, shares_scales = is_recorded(*inputs), len(layer.ups) == 1, layer.recipe.name == _SHARES_SCALES
     dequantizes = picks.weight_input and not isinstance(x, Tensor)
-    inputs = (x, picks.weights, *layer.parameters())
-    records, most, shares_scales = (
-        is_recorded(*inputs),
-        most_tokens(layer, per_token, dequantizes),
-        _shares_scales(layer),
-    )
     # The operator cuts up its own calls, and can do so in a graph that is traced for any size.
-    is_cut_here = shares_scales or (not records and (len(layer.ups) > 1 or dequantizes))
-    if is_cut_here and layer.is_fused and is_over(count, most):
+    is_cut_here = layer.is_fused and (shares_scales or (not records and (dequantizes or not is_joined)))
+    if is_cut_here and is_over(picks.ids.shape[0], most := most_tokens(layer, picks.ids.shape[1], dequantizes)):
         y = _tokens_in_chunks(quantizing_once(layer), x, picks, out, most, records)
     else:
         x = x.dequantize() if dequantizes and not isinstance(x, Tensor) else x
@@ -39,8 +32,10 @@ def on_tokens(layer: Layer, x: Operand, picks: Picks, out: Tensor | None) -> Ten
             y = steps.on_tokens(layer, x, picks, out)
         elif records:
             y = _recorded_on_tokens(layer, x, picks)
+        elif is_joined:
+            y = forward.in_one_operator(layer, x, picks, 0 if shares_scales else chunks.MAX_SCRATCH_BYTES, out)
         else:
-            y = forward.on_tokens(layer, x, picks, 0 if shares_scales else most, out)
+            y = forward.on_pair(layer, x, picks, out)
     return y if out is not None else guard_export(layer.function, y, *inputs)
 
 
@@ -67,11 +62,11 @@ def _tokens_in_chunks(layer: Layer, x: Operand, picks: Picks, out: Tensor | None
 
 def on_rows(layer: Layer, x: Operand, rows: SortedRows, row_weights: Tensor | None, out: Tensor | None) -> Tensor:
     """`experts`."""
-    inputs = (x, row_weights, *layer.parameters())
+    inputs = (x, row_weights, *layer.ups, *layer.up_biases, layer.down, layer.down_bias)
     data, records, most = x if isinstance(x, Tensor) else x.data, is_recorded(*inputs), most_tokens(layer, 1)
     if not layer.is_fused:
         y = steps.on_rows(layer, x, rows, row_weights, out)
-    elif is_over(row_count(data), most) and data.shape[0] > 1 and (not records or _shares_scales(layer)):
+    elif is_over(row_count(data), most) and data.shape[0] > 1 and (not records or layer.recipe.name == _SHARES_SCALES):
         whole = data.new_zeros(data.shape, dtype=layer.dtype) if out is None and not records else out
         results = [
             on_rows(some, part_of(x, part), own, optional_part_of(row_weights, part), optional_part_of(whole, part))

@@ -151,7 +151,7 @@ def _down(layer: Layer, activated: Tensor, rows: SortedRows, dtype: torch.dtype,
 
 def on_tokens(layer: Layer, x: Operand, picks: Picks, out: Tensor | None, adapters: Sequence[Adapter] = ()) -> Tensor:
     """`moe`. Adapters need a plain x."""
-    of_up, of_down = ([each for each in adapters if each.is_down == is_down] for is_down in (False, True))
+    of_up, of_down = [each for each in adapters if not each.is_down], [each for each in adapters if each.is_down]
     tokens, x_fp8, routed = dispatch(layer, x, picks, is_plain=bool(of_up))
     rows = SortedRows(routed.offs, None)
     activated = _up(layer, tokens, x_fp8, rows, of_up)

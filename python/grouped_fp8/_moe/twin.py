@@ -7,12 +7,13 @@ from torch import Tensor
 
 from .. import _ops
 from .._backends.choice import backend
+from .._formats.gates import is_gated
 from .._formats.recipe import Recipe, stored_recipe
 from .._linear.operands import Fp8
 from .._linear.projection import Projection
 from .._ops.definition import implement_in_steps
 from .._tensors.tensor import wrap
-from .chunks import MAX_CHUNKS_AT_ONCE, even_parts
+from .chunks import MAX_CHUNKS_AT_ONCE, even_parts, row_bytes
 from .forward import Options, fused_forward
 from .rows import Picks
 
@@ -43,21 +44,27 @@ class _Call(NamedTuple):
     limit: float | None
     up_bias: float
     gemm_dtype: torch.dtype | None = None
-    chunk_tokens: int = 0
+    most_scratch_bytes: int = 0
     most_rows: int = 0
     condition: Tensor | None = None
+
+    def is_gated(self) -> bool:
+        return self.gate is not None or is_gated(self.activation)
+
+    def scaling(self) -> Recipe:
+        return Recipe(self.recipe, rounding=self.rounding, fold=self.fold, fast_accum=self.fast_accum)
 
     def of_tokens(self, part: slice) -> "_Call":
         scale = self.x_scale[part] if self.x_scale is not None and self.x_scale.ndim else self.x_scale
         picks: dict[str, Any] = {"expert_ids": self.expert_ids[part], "expert_weights": self.expert_weights[part]}
-        return self._replace(out=self.out[part], x=self.x[part], x_scale=scale, chunk_tokens=0, **picks)
+        return self._replace(out=self.out[part], x=self.x[part], x_scale=scale, most_scratch_bytes=0, **picks)
 
     def only_if(self, condition: Tensor) -> "_Call":
         return self._replace(expert_ids=self.expert_ids.where(condition, -1), condition=condition)
 
 
 def _run(call: _Call) -> None:
-    recipe = Recipe(call.recipe, rounding=call.rounding, fold=call.fold, fast_accum=call.fast_accum)
+    recipe = call.scaling()
     stored, out = stored_recipe(recipe, call.fold, is_weight=True), call.out
     up = Projection(wrap(call.w_up, call.up_scale, stored), call.bias_up)
     down = Projection(wrap(call.w_down, call.down_scale, stored), call.bias_down)
@@ -71,19 +78,18 @@ def _run(call: _Call) -> None:
 
 
 def _chunks_at_once(call: _Call) -> int:
-    """How many chunks' local picks are likely to fill at most half the room of one. Only our kernels can use that."""
+    """How many chunks' local picks are likely to fill at most three quarters of the room of one."""
     if call.expert_map is None or backend(call.x.device) != "sm90":
-        return 1
-    return min(max(len(call.expert_map) // (2 * len(call.w_up)), 1), MAX_CHUNKS_AT_ONCE)
+        return 1  # only our kernels can do with less room than there are picks
+    return min(max(3 * len(call.expert_map) // (4 * len(call.w_up)), 1), MAX_CHUNKS_AT_ONCE)
 
 
-def _run_in_chunks(call: _Call) -> None:
+def _run_in_chunks(call: _Call, most: int) -> None:
     """Under expert parallelism, small chunks would leave each expert few rows, and most of the room unused.
 
     So several chunks run as one if their local picks fit, and otherwise one by one. Only the GPU knows which, so both
     are launched.
     """
-    most = call.chunk_tokens
     room = most * call.expert_ids.shape[1]
     for part in even_parts(len(call.x), most * _chunks_at_once(call)):
         span = call.of_tokens(part)
@@ -97,7 +103,14 @@ def _run_in_chunks(call: _Call) -> None:
 
 def _moe_out(*arguments: Any) -> None:
     call = _Call(*arguments)
-    (_run_in_chunks if 0 < call.chunk_tokens < len(call.x) else _run)(call)
+    (count, picks), sizes = call.expert_ids.shape, (call.x.shape[1], call.w_up.shape[1] // (1 + call.is_gated()))
+    token_bytes = picks * row_bytes(call.scaling(), *sizes, call.gemm_dtype or call.out.dtype)
+    if 0 < call.most_scratch_bytes < count * token_bytes:
+        _run_in_chunks(call, max(call.most_scratch_bytes // token_bytes, 1))
+    elif call.most_scratch_bytes and backend(call.x.device) == "sm90":  # the operator's own bound was too high
+        _ops.moe_layer_out(*call._replace(most_scratch_bytes=0))
+    else:
+        _run(call)
 
 
 def _moe(x: Tensor, *rest: Any) -> Tensor:

@@ -54,7 +54,7 @@ def _is_exporting() -> bool:
 def _requires_grad(values: Sequence[object]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
+            if value is not None and isinstance(value, Tensor) and value.requires_grad:
                 return True
     return False
 

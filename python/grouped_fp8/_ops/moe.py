@@ -155,7 +155,7 @@ _LAYER = (
     "str recipe, str? rounding, bool fold, bool fast_accum, "
     "str activation, str? gate, float alpha, float? limit, float up_bias"
 )
-_OPTIONS = "ScalarType? gemm_dtype=None, SymInt chunk_tokens=0"
+_OPTIONS = "ScalarType? gemm_dtype=None, int most_scratch_bytes=0"
 
 
 @define(f"_moe({_LAYER}, ScalarType dtype, {_OPTIONS}) -> Tensor")
@@ -163,7 +163,7 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     """The whole layer, with the bits of the sequence in _moe/forward.py, which is also its twin.
 
     For a few tokens, five calls from Python would take several times as long as their kernels. Both GEMMs round to
-    `gemm_dtype`, or else to the result's. It takes at most `chunk_tokens` at a time, unless that is 0.
+    `gemm_dtype`, or else to the result's. It runs in chunks that need at most `most_scratch_bytes`, unless that is 0.
     """
     return x.new_empty(x.shape, dtype=next(each for each in rest if isinstance(each, torch.dtype)))
 
