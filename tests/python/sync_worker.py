@@ -24,8 +24,7 @@ def everything(x, w, offs, sizes, ids):
         results += [y, *torch.autograd.grad(y, leaves, x)]
         results.append(g8.grouped_linear(x.view(3, 50, 64), w, sizes=sizes, recipe=recipe, out=x.view(3, 50, 64) + 0))
     leaves = [each.detach().requires_grad_() for each in (x, w)]
-    y = g8.moe(*leaves, leaves[1], ids.repeat(1, 2), x[:, :4], activation="relu")
-    results += [y, *torch.autograd.grad(y, leaves, x)]
+    g8.moe(*leaves, leaves[1], ids.repeat(1, 2), x[:, :4], activation="relu").backward(x)  # must not wait or warn
     scale = g8.quantize(x, "mxfp8").scale.view(torch.uint8)
     return [
         *results,

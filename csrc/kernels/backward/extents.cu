@@ -7,7 +7,7 @@ namespace backward {
 
 constexpr int kExtentThreads = 256;
 
-__global__ void __launch_bounds__(kExtentThreads, 1)
+__global__ void __launch_bounds__(kExtentThreads)
     extents_kernel(const __grid_constant__ GroupsView groups, int alignment, GroupExtent* extents) {
   extern __shared__ int table_storage[];
   __shared__ uint2 scan_totals[kMaxScanWarps];

@@ -26,25 +26,22 @@ __device__ __forceinline__ int group_of_slot(const ExpertIds& picks, int groups,
 
 inline constexpr int kGroupsAtOnce = 4;
 
-// The block's first `threads` threads share the calls of visit(group, rows). A group whose entry is out of
-// range has more rows than any tensor. Loads are batched, since their latency is most of a small call's
-// start-up.
+// Calls visit(group, rows) for this thread's run of the groups. A group whose entry is out of range has more
+// rows than any tensor. Loads are batched, since their latency is most of a small call's start-up.
 template <class Visit>
-__device__ __forceinline__ void for_each_group(const GroupsView& groups, int threads, Visit visit) {
+__device__ __forceinline__ void for_each_own_group(const GroupsView& groups, int begin, int end,
+                                                   Visit visit) {
   const bool is_uniform = groups.grouping == Grouping::kUniform,
              is_offsets = groups.grouping == Grouping::kOffsets;
   const unsigned available = has_slabs(groups.grouping) ? groups.slab_rows() : groups.rows;
 #pragma unroll 1
-  for (int batch = 0; batch < groups.count; batch += kGroupsAtOnce * threads) {
-    const int first = batch + threadIdx.x;
-    int64_t values[kGroupsAtOnce] = {}, starts[kGroupsAtOnce] = {};
+  for (int first = begin; first < end; first += kGroupsAtOnce) {
+    int64_t values[1 + kGroupsAtOnce] = {};  // from the group before `first`
     const auto load = [&](const auto* source) {
-      source += first * groups.stride;
+      source += (first - 1) * groups.stride;
 #pragma unroll
-      for (int i = 0; i < kGroupsAtOnce; ++i, source += threads * groups.stride) {
-        const bool exists = first + i * threads < groups.count;  // a branch would wait for each load
-        if (exists) values[i] = __ldcg(source);
-        if (exists && is_offsets && first + i > 0) starts[i] = __ldcg(source - groups.stride);
+      for (int i = 0; i <= kGroupsAtOnce; ++i, source += groups.stride) {
+        if (i == 0 ? first > 0 && is_offsets : first + i <= end) values[i] = __ldcg(source);
       }
     };
     if (groups.is_int64) {
@@ -54,9 +51,9 @@ __device__ __forceinline__ void for_each_group(const GroupsView& groups, int thr
     }
 #pragma unroll
     for (int i = 0; i < kGroupsAtOnce; ++i) {
-      if (first + i * threads >= groups.count) break;
-      const uint64_t rows = is_uniform ? available : uint64_t(values[i]) - starts[i];
-      visit(first + i * threads, rows > available ? INT32_MAX : static_cast<unsigned>(rows));
+      if (first + i >= end) break;
+      const uint64_t rows = is_uniform ? available : uint64_t(values[i + 1]) - (is_offsets ? values[i] : 0);
+      visit(first + i, rows > available ? INT32_MAX : static_cast<unsigned>(rows));
     }
   }
 }
@@ -76,11 +73,11 @@ __device__ __forceinline__ GroupTable table_in(const int* storage, int groups) {
   return {storage, storage + groups, groups};
 }
 
-// The first and the end of the run of groups that this thread sums. Long runs have an odd length, which keeps
+// The first and the end of the groups that this thread looks after. A long run has an odd length, which keeps
 // a warp's threads in different banks of shared memory.
 __device__ __forceinline__ int2 own_groups(const GroupsView& groups, int threads) {
   const int least = ceil_div(static_cast<unsigned>(groups.count), threads);
-  const int share = least | (least > 4), begin = threadIdx.x * share;
+  const int share = least | (least > kGroupsAtOnce), begin = threadIdx.x * share;
   return {begin, min(begin + share, groups.count)};
 }
 
@@ -115,17 +112,17 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
     return uint2{__shfl_up_sync(kAllLanes, value.x, distance), __shfl_up_sync(kAllLanes, value.y, distance)};
   };
 
-  if (!is_counted) {
-    for_each_group(groups, threads, [&](int group, unsigned rows) { row_ends[group] = rows; });
-    sync_threads(threads);
-  }
   uint2 sum{0, 0};
-#pragma unroll 1
-  for (int group = begin; group < end; ++group) {
-    const unsigned rows = row_ends[group];
+  const auto append = [&](int group, unsigned rows) {
     sum = add(sum, {rows, static_cast<unsigned>(units_of(min(rows, groups.rows)))});
     row_ends[group] = sum.x;
     unit_ends[group] = sum.y;
+  };
+  if (is_counted) {
+#pragma unroll 1
+    for (int group = begin; group < end; ++group) append(group, row_ends[group]);
+  } else {
+    for_each_own_group(groups, begin, end, append);
   }
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -154,8 +151,9 @@ __device__ __forceinline__ GroupTable scan_groups(const GroupsView& groups, int*
 // Whether a new scan would give `table`. The block's first `threads` threads call this together.
 __device__ __forceinline__ bool still_describes(const GroupTable& table, const GroupsView& groups,
                                                 int threads) {
+  const auto [begin, end] = own_groups(groups, threads);
   int same = true;
-  for_each_group(groups, threads, [&](int group, unsigned rows) {
+  for_each_own_group(groups, begin, end, [&](int group, unsigned rows) {
     same &= table.row_ends[group] == saturating_add(table.rows_before(group), rows);
   });
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; bar.red.and.pred p, 2, %1, p; selp.s32 %0, 1, 0, p; }"

@@ -1,5 +1,7 @@
 """Long runs with changing routing, and growth with size."""
 
+import gc
+
 import pytest
 import torch
 from cases import offsets, random_operands, relative_error
@@ -83,6 +85,7 @@ def test_memory_grows_linearly(recipe):
         x = torch.ones(rows, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         w = torch.ones(groups, 256, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         offs = offsets([rows // groups] * groups, "cuda")
+        gc.collect()  # or an earlier test's tensors could be freed during the step
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         with g8.override(g8.configs()[-1]):  # a narrow tile needs less scratch for MXFP8
