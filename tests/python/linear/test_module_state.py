@@ -109,7 +109,7 @@ def test_assigning_another_modules_state(source):
 
 
 def test_released_pickles_save(through_a_file):
-    cases = torch.load(Path(__file__).parents[1] / "release/fixtures/linear_modules.pt", weights_only=False)
+    cases = torch.load(Path(__file__).parents[1] / "release/fixtures/0.1.0/linear_modules.pt", weights_only=False)
     module = cases["mxfp8-frozen"]["module"]
     assert not module.weight_scale.is_contiguous()
     for key, value in through_a_file(module.state_dict()).items():
