@@ -175,9 +175,7 @@ def check_call(rng, call, device):
     expected, allowed = staged_reference(call, rows, used, groups, sizes, *stages)
     if "weight_input" not in has if is_moe else "row_weights" in has:
         expected, allowed = expected * weight.double(), allowed * weight.double().abs()
-        allowed += (
-            rounding_bound(0 * expected, dtype) / 2
-        )  # float16 rounds a pick once it is weighted
+        allowed += rounding_bound(0 * expected, dtype) / 2  # float16 rounds a pick once it is weighted
     if is_moe:
         expected, allowed = (expected.new_zeros(y.shape).index_add(0, token, each) for each in (expected, allowed))
     else:
