@@ -1,11 +1,18 @@
 .PHONY: test-vllm
 test-integrations: test-vllm
 
-# vLLM's libraries use torch's stable ABI, so it runs on .venv's torch, though it asks for a newer one.
+VLLM_RELEASES ?= 0.35 0.36
+
+# vLLM's libraries use torch's stable ABI, so it runs on .venv's torch, though it asks for a newer one. The releases
+# share one environment, and each lies in a folder of its own.
 test-vllm: WITH_VLLM := $(CURDIR)/build/vllm
 test-vllm: install
 	$(call layered_venv,$(WITH_VLLM))
 	$(WITH_VLLM)/bin/python -m pip install --quiet --no-compile -r tests/environments/vllm.txt --no-warn-conflicts
-	$(WITH_VLLM)/bin/python -m pip install --quiet --no-compile --no-deps 'vllm==0.35.*'
-	$(WITH_VLLM)/bin/python -c 'import vllm; print("vllm", vllm.__version__)'
-	OMP_NUM_THREADS=1 $(WITH_VLLM)/bin/python -m pytest -q tests/python/vllm_plugin
+	set -e; for release in $(VLLM_RELEASES); do \
+	  folder=$(WITH_VLLM)/$$release; \
+	  $(WITH_VLLM)/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target $$folder "vllm==$$release.*"; \
+	  export OMP_NUM_THREADS=1 PYTHONPATH=$$folder$(if $(PYTHONPATH),:$(PYTHONPATH)); \
+	  $(WITH_VLLM)/bin/python -c 'from importlib.metadata import version; print("vllm", version("vllm"))'; \
+	  $(WITH_VLLM)/bin/python -m pytest -q tests/python/vllm_plugin; \
+	done

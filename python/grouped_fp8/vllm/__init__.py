@@ -3,7 +3,7 @@
 vLLM calls `register` in each of its processes. Importing this package does not import vLLM.
 """
 
-from ._name import BACKEND
+from .._engines import BACKEND
 from ._plugin import register
 
 __all__ = ["BACKEND", "register"]

@@ -4,12 +4,13 @@ import json
 import sys
 
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 PROMPTS = [{"prompt_token_ids": [(37 * i * j + j) % 512 for i in range(100)]} for j in (1, 2, 3, 5)]
 
 
 def experts_of(model):
-    kernels = [module.quant_method.moe_kernel for module in model.modules() if hasattr(module, "w13_weight")]
+    kernels = [module.quant_method.moe_kernel for module in model.modules() if isinstance(module, RoutedExperts)]
     return sorted({type(kernel.fused_experts).__name__ for kernel in kernels})
 
 

@@ -75,10 +75,9 @@ def test_the_class_fits_the_dispatcher(all2all):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": MoEActivation.SITU}, "SITU activation"),
-        ({"activation": MoEActivation.SWIGLUSTEP}, "SWIGLUSTEP activation"),
+        ({"activation": MoEActivation.SITU}, "SITU activation needs activation_situ_beta"),
         ({"activation": MoEActivation.GELU_TANH_NO_MUL}, "GELU_TANH_NO_MUL activation"),
-        ({"is_lora_enabled": True}, "LoRA"),
+        ({"is_lora_enabled": True}, "LoRA may target the experts; .* --lora-target-modules"),
         ({"all2all": "flashinfer_nvlink_one_sided"}, "--all2all-backend must be one of .* got 'flashinfer_nvlink"),
         ({"all2all": "moonep"}, "got 'moonep'"),
         ({"all2all": "passthrough"}, "got 'passthrough'"),
@@ -129,15 +128,31 @@ def test_batch_invariance_is_accepted_on_hopper(monkeypatch):
         assert select_fp8_moe_backend(layer, *SCHEMES["rowwise"])[1].__name__ == "GroupedFp8Experts"
 
 
-@pytest.mark.parametrize("version", ["0.34.1", "0.36.0", "0.350.0", "dev"])
+def test_batch_invariance_is_not_claimed_under_one_scale_for_a_dispatch(monkeypatch):
+    layer = layer_config(all2all="deepep_low_latency")
+    with engine_config(layer), pytest.raises(ValueError, match="gives all tokens one scale"):
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        select_fp8_moe_backend(layer, *SCHEMES["tensorwise"])
+
+
+def test_the_switch_for_untested_releases_accepts_no_older_one(monkeypatch):
+    monkeypatch.setenv("GROUPED_FP8_UNTESTED", "1")
+    monkeypatch.setattr(vllm, "__version__", "0.37.0")
+    assert choose(layer_config()).__name__ == "GroupedFp8Experts"
+    monkeypatch.setattr(vllm, "__version__", "0.34.1")
+    with pytest.raises(ValueError, match=r"needs vLLM 0.35 to 0.36, got 0.34.1"):
+        choose(layer_config())
+
+
+@pytest.mark.parametrize("version", ["0.34.1", "0.37.0", "0.350.0", "dev"])
 def test_another_vllm_is_declined_only_when_asked(monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)
     monkeypatch.setattr(current_platform, "get_moe_backends", dict)
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", "grouped_fp8", "--moe-backend", "triton"])
     register()
-    with pytest.raises(ValueError, match=f"needs vLLM 0.35, got {version}; pip install"):
+    with pytest.raises(ValueError, match=f"needs vLLM 0.35 to 0.36, got {version}; pip install"):
         choose(layer_config())
     for words in (["--moe-backend", "grouped_fp8"], ["--moe_backend=Grouped-FP8", "--port", "1"]):
         monkeypatch.setattr(sys, "argv", ["vllm", "serve", "model", *words])
-        with pytest.raises(RuntimeError, match=f"needs vLLM 0.35, got {version}; pip install"):
+        with pytest.raises(RuntimeError, match=f"needs vLLM 0.35 to 0.36, got {version}; pip install"):
             register()

@@ -12,7 +12,7 @@ from vllm_setup import COMPILATION_MODE
 # isort: split
 import pytest
 import torch
-from vllm_models import build, save
+from engine_models import build, save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -60,7 +60,7 @@ def checkpoints(folder, recipe=None):
     return [save(build(seed, **SIZES), folder / str(seed), recipe) for seed in range(2)]
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"])
 def test_what_save_pretrained_wrote(tmp_path, recipe):
     check(checkpoints(tmp_path, recipe))
 

@@ -1,5 +1,7 @@
 """Our experts inside vLLM's modular kernel, against float64."""
 
+import threading
+
 import vllm_setup  # noqa: F401
 
 # isort: split
@@ -15,13 +17,15 @@ from vllm.model_executor.layers.fused_moe.activation import (
     apply_moe_activation,
 )
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
-from vllm.v1.worker import workspace
+from vllm.v1.worker import ubatching, workspace
 from vllm_layers import EXPERTS, HIDDEN, SCHEMES, Layer, error, random_weight, routing
 
 import grouped_fp8 as g8
+from grouped_fp8.vllm._overlap import sharing_sms
 
 TOKENS, SLABS = "deepep_high_throughput", "deepep_low_latency"  # dispatchers that send FP8, in the two formats
 SETTINGS = {"swiglu_limit": 1.5, "swiglu_alpha": 1.3, "swiglu_beta": 0.5}
+SETTINGS |= {"activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0}
 
 
 def gated(function, limit=float("inf"), beta=0.0, interleaved=False):
@@ -32,6 +36,16 @@ def gated(function, limit=float("inf"), beta=0.0, interleaved=False):
     return activation
 
 
+def step(x):
+    gate, up = x.chunk(2, -1)
+    return torch.minimum(gate / (1 + torch.exp(-gate)), x.new_tensor(1.5)) * up.clamp(-1.5, 1.5)
+
+
+def situ(x):
+    gate, up = x.chunk(2, -1)
+    return 2 * torch.tanh(gate / 2) / (1 + torch.exp(-gate)) * 3 * torch.tanh(up / 3)
+
+
 # What each of vLLM's computes under SETTINGS. A test on the GPU holds this table to vLLM's own kernels.
 ACTIVATIONS = {
     MoEActivation.SILU: gated(functional.silu, 1.5),
@@ -39,6 +53,8 @@ ACTIVATIONS = {
     MoEActivation.GELU_TANH: gated(lambda x: functional.gelu(x, approximate="tanh")),
     MoEActivation.SWIGLUOAI: gated(lambda x: x * (1.702 * x).sigmoid(), 7, 1, interleaved=True),
     MoEActivation.SWIGLUOAI_UNINTERLEAVE: gated(lambda x: x * (1.3 * x).sigmoid(), 1.5, 0.5),
+    MoEActivation.SWIGLUSTEP: step,
+    MoEActivation.SITU: situ,
     MoEActivation.SILU_NO_MUL: functional.silu,
     MoEActivation.GELU_NO_MUL: functional.gelu,
     MoEActivation.RELU2_NO_MUL: lambda x: functional.relu(x) ** 2,
@@ -155,6 +171,49 @@ def test_padding_rows_may_hold_anything(device, recipe, all2all):
     result = sum(layer.forward(rank, 2)(x, weights, ids) for rank in range(2))
     assert error(result[:30], layer.expected(x[:30], weights[:30], ids[:30])) < tolerance(device)
     assert not result[30:].any()
+
+
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("all2all", [None, TOKENS])
+def test_a_models_hook_gets_each_picks_row(device, recipe, all2all, on_input):
+    """This hook squares each row before it weighs it, so that a sum made earlier would show."""
+
+    def hook(picks, output):
+        places = picks.expanded_idx_to_permuted_idx
+        rows = picks.gemm2_permuted[places.long()].square() * picks.expert_weights[..., None]
+        output.copy_((rows * (places >= 0)[..., None]).sum(1))
+
+    layer = Layer(device, recipe, has_bias=True, all2all=all2all)
+    x, weights, ids = routing(device, picks=1 if on_input and all2all else 3)
+    total = wanted = 0
+    for rank in range(2):
+        forward = layer.forward(rank, 2, on_input)
+        layer.kernel.fused_experts.post_gemm2_hook = hook
+        total += forward(x, weights, ids)
+    for weight, pick in zip(weights.split(1, 1), ids.split(1, 1), strict=True):
+        before, after = (weight, 1) if on_input else (torch.ones_like(weight), weight)
+        wanted += layer.expected(x, before, pick, on_input=on_input).square() * after
+    assert error(total, wanted) < 2 * tolerance(device)
+
+
+def test_slabs_refuse_a_hook(device):
+    layer = Layer(device, "rowwise", all2all=SLABS)
+    layer.forward()
+    with pytest.raises(ValueError, match=r"post_gemm2_hook.*choose another --all2all-backend"):
+        layer.kernel.fused_experts.post_gemm2_hook = print
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_overlapped_batches_leave_sms_for_communication(monkeypatch):
+    def sms():
+        with sharing_sms(torch.device("cuda"), is_expert_parallel=False):
+            return g8.plan(65536, 2048, 5120, 16).blocks
+
+    monkeypatch.setenv("VLLM_DBO_COMM_SMS", "20")
+    alone = sms()
+    monkeypatch.setitem(ubatching._THREAD_ID_TO_CONTEXT, threading.get_ident(), 0)  # as in a microbatch's thread
+    assert alone - 24 < sms() <= alone - 20  # in whole clusters
 
 
 def test_no_tokens(device):

@@ -93,7 +93,7 @@ def routing(device, tokens=37, picks=2, dtype=torch.float32):
 
 def expected(x, weights, ids, up, down, recipe, activation=swiglu, biases=(None, None), on_input=False, round_x=True):
     """`up` and `down` hold the weights' values in float64. Activations are rounded as `recipe`'s weights need."""
-    activation_recipe = g8.Recipe("blockwise" if recipe == "blockwise" else "rowwise")
+    activation_recipe = g8.Recipe(recipe if recipe in ("blockwise", "mxfp8") else "rowwise")
     result = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(up)):
         token, pick = (ids == expert).nonzero().T
@@ -117,7 +117,7 @@ class Layer:
 
     def __init__(self, device, recipe, has_bias=False, quant_options=None, **options):
         self.recipe, self.quant_options = recipe, QUANT_OPTIONS[recipe] | (quant_options or {})
-        self.config = layer_config(device, **options)
+        self.config = layer_config(device, has_bias=has_bias, **options)
         width = INNER * self.config.w13_num_shards
         self.up = random_weight(recipe, device, EXPERTS, width, HIDDEN)
         self.down = random_weight(recipe, device, EXPERTS, HIDDEN, INNER)

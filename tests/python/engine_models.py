@@ -1,0 +1,67 @@
+"""Checkpoints of small random models, for the engines to load."""
+
+import json
+
+import torch
+import transformers
+from reference import rounded
+from safetensors.torch import save_file
+
+import grouped_fp8 as g8
+
+VOCABULARY = 512
+EXPERTS = "model.layers.0.mlp.experts"
+PLAIN = [f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"] + ["model.layers.0.mlp.gate", "lm_head"]
+
+
+def build(expert_seed=0, hidden=256, inner=128, layers=1):
+    """Only the experts depend on the seed. They add about as much to the residual stream as the embedding does."""
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": inner, "num_experts": 8, "num_experts_per_tok": 4}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": VOCABULARY}
+    config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=layers, norm_topk_prob=True)
+    return _random_model(config, expert_seed)
+
+
+def build_gpt_oss(expert_seed=0, hidden=160, inner=96, layers=1):
+    """Like the real 2880, its sizes are no multiples of 128."""
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": 8, "num_experts_per_tok": 4}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCABULARY}
+    return _random_model(transformers.GptOssConfig(**sizes, num_hidden_layers=layers), expert_seed)
+
+
+def _random_model(config, expert_seed):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    model.get_input_embeddings().weight.normal_()
+    torch.manual_seed(expert_seed + 1)
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.normal_(std=0.5 if "bias" in name else 1.4 / weight.shape[-1] ** 0.5)
+    return model
+
+
+def far_apart(model):
+    """Makes one block so small that the model's MXFP8 weights cannot fold."""
+    model.get_submodule(EXPERTS).down_proj[3, 5, :32] *= 2**-12
+    return model
+
+
+def rounded_experts(model, recipe, path=EXPERTS):
+    """The values of up and down after quantization, each `[G, N, K]`."""
+    experts, recipe = model.get_submodule(path), g8.Recipe(recipe) if isinstance(recipe, str) else recipe
+    weights = experts.gate_up_proj, experts.down_proj
+    return [rounded(weight.mT if model.config.model_type == "gpt_oss" else weight, recipe, True) for weight in weights]
+
+
+def save(model, folder, recipe=None):
+    """With our `save_pretrained` if there is a recipe, and else in BF16."""
+    if recipe:
+        g8.hf.enable(model, recipe, freeze=True)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def rewrite(folder, state, settings):
+    save_file(state, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
