@@ -26,7 +26,7 @@ def build_gpt_oss(expert_seed=0, hidden=160, inner=96, layers=1):
     """Like the real 2880, its sizes are no multiples of 128."""
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": 8, "num_experts_per_tok": 4}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCABULARY}
-    return _random_model(transformers.GptOssConfig(**sizes, num_hidden_layers=layers), expert_seed)
+    return _random_model(transformers.GptOssConfig(**sizes, swiglu_limit=7.0, num_hidden_layers=layers), expert_seed)
 
 
 def _random_model(config, expert_seed):
@@ -53,10 +53,15 @@ def rounded_experts(model, recipe, path=EXPERTS):
     return [rounded(weight.mT if model.config.model_type == "gpt_oss" else weight, recipe, True) for weight in weights]
 
 
-def save(model, folder, recipe=None):
+def served(model, recipe):
+    """As `rounded_experts`, after the folding that an engine does."""
+    return rounded_experts(model, g8.Recipe(recipe, fold=recipe == "mxfp8"))
+
+
+def save(model, folder, recipe=None, skip=()):
     """With our `save_pretrained` if there is a recipe, and else in BF16."""
     if recipe:
-        g8.hf.enable(model, recipe, freeze=True)
+        g8.hf.enable(model, recipe, freeze=True, skip=skip)
     model.save_pretrained(folder)
     return str(folder)
 

@@ -14,8 +14,6 @@ from vllm.config import replace, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 from vllm_loading import check
 
-import grouped_fp8 as g8
-
 SECOND = "model.layers.1.mlp.experts"
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -43,8 +41,7 @@ def is_vllms_own(method):
 def test_unquantized_layers_go_to_vllm_with_one_line(load, tmp_path, warnings, recipe):
     source, last = build(layers=3), "model.layers.2.mlp.experts"
     wanted = rounded_experts(source, recipe, SECOND)
-    g8.hf.enable(source, recipe, freeze=True, skip=[EXPERTS, last])
-    _, model = load(save(source, tmp_path))
+    _, model = load(save(source, tmp_path, recipe, skip=[EXPERTS, last]))
     check(model, *wanted, "rowwise", SECOND)
     assert is_vllms_own(method_of(model)) and is_vllms_own(method_of(model, last))
     assert warnings == [

@@ -7,6 +7,7 @@ import vllm_setup  # noqa: F401
 # isort: split
 import pytest
 import torch
+from engine_reference import error, gated, situ, step
 from layers import tolerance
 from reference import FP8, quantized
 from torch.nn import functional
@@ -18,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.activation import (
 )
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
 from vllm.v1.worker import ubatching, workspace
-from vllm_layers import EXPERTS, HIDDEN, SCHEMES, Layer, error, random_weight, routing
+from vllm_layers import EXPERTS, HIDDEN, SCHEMES, Layer, random_weight, routing
 
 import grouped_fp8 as g8
 from grouped_fp8.vllm._overlap import sharing_sms
@@ -26,24 +27,6 @@ from grouped_fp8.vllm._overlap import sharing_sms
 TOKENS, SLABS = "deepep_high_throughput", "deepep_low_latency"  # dispatchers that send FP8, in the two formats
 SETTINGS = {"swiglu_limit": 1.5, "swiglu_alpha": 1.3, "swiglu_beta": 0.5}
 SETTINGS |= {"activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0}
-
-
-def gated(function, limit=float("inf"), beta=0.0, interleaved=False):
-    def activation(x):
-        gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-        return function(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + beta)
-
-    return activation
-
-
-def step(x):
-    gate, up = x.chunk(2, -1)
-    return torch.minimum(gate / (1 + torch.exp(-gate)), x.new_tensor(1.5)) * up.clamp(-1.5, 1.5)
-
-
-def situ(x):
-    gate, up = x.chunk(2, -1)
-    return 2 * torch.tanh(gate / 2) / (1 + torch.exp(-gate)) * 3 * torch.tanh(up / 3)
 
 
 # What each of vLLM's computes under SETTINGS. A test on the GPU holds this table to vLLM's own kernels.

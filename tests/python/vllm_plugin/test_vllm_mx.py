@@ -9,7 +9,8 @@ import vllm_setup  # noqa: F401
 # isort: split
 import pytest
 import torch
-from engine_models import EXPERTS, PLAIN, build, build_gpt_oss, far_apart, rewrite, rounded_experts, save
+from engine_models import EXPERTS, PLAIN, build, build_gpt_oss, far_apart, rewrite, rounded_experts, save, served
+from engine_reference import error, expected
 from layers import tolerance
 from reference import ACTIVATIONS, FP8, values
 from safetensors.torch import load_file
@@ -17,19 +18,13 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
-from vllm_layers import error, expected
 from vllm_loading import DEVICE, check
 
 import grouped_fp8 as g8
 from grouped_fp8.vllm._experts import GroupedFp8BatchedExperts
 
-FOLDED = g8.Recipe("mxfp8", fold=True)
 DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FP8_INPUTS = {"dynamic": True, "num_bits": 8, "type": "float", "strategy": "token", "symmetric": True}
-
-
-def served(source, recipe):
-    return rounded_experts(source, FOLDED if recipe == "mxfp8" else recipe)
 
 
 def reload(config, model, folder):

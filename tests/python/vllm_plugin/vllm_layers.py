@@ -7,8 +7,8 @@ import vllm_setup  # noqa: F401
 
 # isort: split
 import torch
-from reference import FP8, quantized, rounded, values
-from torch.nn import functional
+from engine_reference import expected
+from reference import FP8, quantized, values
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -34,11 +34,6 @@ QUANT_OPTIONS = {
     "rowwise": {"per_act_token_quant": True, "per_out_ch_quant": True},
     "blockwise": {"block_shape": [128, 128]},
 }
-
-
-def swiglu(x):
-    gate, up = x.chunk(2, -1)
-    return functional.silu(gate) * up
 
 
 def layer_config(device="cpu", backend="grouped_fp8", all2all=None, activation=MoEActivation.SILU, **fields):
@@ -89,27 +84,6 @@ def routing(device, tokens=37, picks=2, dtype=torch.float32):
     x = (torch.randn(tokens, HIDDEN) * (0.5 + torch.rand(tokens, 1))).to(device, dtype)
     weights, ids = torch.randn(tokens, EXPERTS, device=device).softmax(-1).topk(picks)
     return x, weights, ids.int()
-
-
-def expected(x, weights, ids, up, down, recipe, activation=swiglu, biases=(None, None), on_input=False, round_x=True):
-    """`up` and `down` hold the weights' values in float64. Activations are rounded as `recipe`'s weights need."""
-    activation_recipe = g8.Recipe(recipe if recipe in ("blockwise", "mxfp8") else "rowwise")
-    result = torch.zeros_like(x, dtype=torch.float64)
-    for expert in range(len(up)):
-        token, pick = (ids == expert).nonzero().T
-        if len(token) == 0:
-            continue
-        bias_up, bias_down = (0 if bias is None else bias[expert].double() for bias in biases)
-        weight = weights[token, pick, None].double()
-        rows = x[token].double() * (weight if on_input else 1)
-        hidden = activation((rounded(rows, activation_recipe) if round_x else rows) @ up[expert].T + bias_up)
-        rows = rounded(hidden, activation_recipe) @ down[expert].T + bias_down
-        result.index_add_(0, token, rows * (1 if on_input else weight))
-    return result
-
-
-def error(result, wanted):
-    return ((result.double() - wanted).norm() / wanted.norm()).item()
 
 
 class Layer:

@@ -7,6 +7,7 @@ import vllm_setup  # noqa: F401
 # isort: split
 import torch
 from engine_models import EXPERTS
+from engine_reference import error, expected
 from layers import tolerance
 from reference import FP8
 from vllm import distributed
@@ -14,7 +15,6 @@ from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker import workspace
-from vllm_layers import error, expected
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # vLLM has one platform in a process
 
