@@ -1,17 +1,11 @@
 """Telling vLLM about the backend. Both hooks do nothing until it is named."""
 
-import sys
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from .._engines import BACKEND
+from .._engines import BACKEND, is_on_command_line
 from ._offer import FLAG, offered, version_fault
-
-
-def _is_on_command_line() -> bool:
-    words = " ".join(sys.argv).lower().replace("-", "_").replace("=", " ")
-    return f"moe_backend {BACKEND} " in f"{words} "
 
 
 def _choose_for_each_layer() -> None:
@@ -47,7 +41,7 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     fault = version_fault()
-    if fault and _is_on_command_line():
+    if fault and is_on_command_line(FLAG):
         raise RuntimeError(f"{FLAG}: {fault}")
     if not hasattr(type(current_platform), "get_moe_backends"):  # new in 0.35
         return
