@@ -135,3 +135,13 @@ def test_slabs(load, tmp_path, recipe):
     x, (weights, ids) = torch.randn(40, 256, device=DEVICE), torch.randn(40, 8, device=DEVICE).softmax(-1).topk(2)
     result = method.apply(layer, x, weights, ids, None, None)
     assert error(result, expected(x, weights, ids, *wanted, "rowwise")) < tolerance(DEVICE)
+
+
+def test_real_weights_after_dummy_ones_are_folded(load, tmp_path):
+    """A trainer starts its engine on dummy weights, which then decide whether the layer folds."""
+    source = build()
+    wanted, folder = served(source, "mxfp8"), save(source, tmp_path, "mxfp8")
+    config, model = load(folder, load_format="dummy")
+    with set_current_vllm_config(config):
+        reload_weights(config, model, load_file(tmp_path / "model.safetensors").items(), None, True)
+    check(model, *wanted, "rowwise")
