@@ -6,6 +6,7 @@
 #include "bindings/operands.h"
 #include "bindings/routing.h"
 #include "core/sm90/variants.h"
+#include "runtime/one_token.h"
 #include "runtime/quantize.h"
 
 namespace g8::bindings {
@@ -173,6 +174,28 @@ struct Layer : GemmOptions {
   Tensor run(const OptionalTensor& out, ScalarType out_dtype) const;
 };
 
+one_token::Projection weights_of(const GemmArgs& gemm) {
+  return {gemm.w, gemm.w_scale, gemm.bias, gemm.bias_dtype, gemm.problem.k};
+}
+
+// Writes straight into `out`, unless that is strided or might overlap the token, which a late block still
+// reads.
+Tensor run_one_token(const OneTokenLayer& layer, one_token::Args args, const Tensor& x,
+                     const OptionalTensor& out, ScalarType out_dtype, const CudaCall& call) {
+  const int64_t hidden = x.size(1);
+  const auto address = [](const void* data) { return reinterpret_cast<intptr_t>(data); };
+  const intptr_t gap = out ? address(out->data_ptr()) - address(args.token.x.data) : 0;
+  const bool is_direct =
+      out && has_plain_rows(*out) &&
+      (gap >= hidden * int64_t(x.element_size()) || -gap >= hidden * int64_t(out->element_size()));
+  const Tensor result = is_direct ? *out : empty_dense(x, {1, hidden}, out_dtype);
+  args.out = result.data_ptr();
+  layer.run(args, call.stream());
+  if (!out || is_direct) return result;
+  Tensor target = *out;
+  return torch::stable::copy_(target, result);
+}
+
 Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const CudaCall call(x);
   const OptionalTensor none, weights = as_contiguous(expert_weights);
@@ -192,10 +215,36 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
   down_args.problem.has_row_weights = weighs_in_gemm();
 
-  const Overrides overrides =
-      sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), current_overrides());
+  // Any copies of the weights are made first, so that both GEMMs may load them early.
+  const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());
+  const Tensor w_down = set_weights(down_args, down.w, down.scale, down.bias, call.gpu());
 
   DispatchArgs dispatching = tokens.dispatch_args();
+  const Overrides asked = current_overrides();
+  if (count == 1 && !condition && !asked.tile && !asked.sm_limit) {
+    one_token::Args args{picks.route_args().picks,
+                         up_args.problem.groups,
+                         weights->data_ptr(),
+                         dtype_of(weights->scalar_type()),
+                         weight_input,
+                         dispatching.tokens,
+                         dispatching.x_scale,
+                         weights_of(up_args),
+                         weights_of(down_args),
+                         up_args.problem.scaling,
+                         job.activation,
+                         fold,
+                         job.floor,
+                         job.format.id == FormatId::kFp8Tensor,
+                         dtype_of(dtype),
+                         nullptr,
+                         dtype_of(out_dtype)};
+    if (x_scale) args.x_scale.data = x_scale->data_ptr();
+    if (const auto layer = OneTokenLayer::plan(args, call.gpu(), x.get_device_index(), call.stream()))
+      return run_one_token(*layer, args, x, out, out_dtype, call);
+  }
+  const Overrides overrides = sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), asked);
+
   dispatching.picks = picks.per_token();
   if (condition) dispatching.condition = static_cast<const bool*>(condition->data_ptr());
   RouteArgs& routing = dispatching.routing = picks.route_args();
@@ -220,10 +269,6 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   up_args.groups = down_args.groups = groups;
   if (slots <= kMaxSelfRoutedSlots) up_args.groups.is_final = false, up_args.expert_ids = routing.picks;
   if (slots <= kMaxSelfRoutedSlots && routing.groups > kMaxReadGroups) down_args.expert_ids = routing.picks;
-
-  // Any copies of the weights are made first, so that both GEMMs may load them early.
-  const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());
-  const Tensor w_down = set_weights(down_args, down.w, down.scale, down.bias, call.gpu());
 
   // Each step's input is freed before the step after it allocates.
   Scratch up_out{};

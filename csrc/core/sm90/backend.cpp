@@ -8,7 +8,6 @@
 namespace g8::sm90 {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
 constexpr int kBandFeatures = 2048;
 constexpr int kMinStages = 2;
 constexpr int kHalfOfL2Bytes = 25 << 20;

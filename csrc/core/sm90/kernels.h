@@ -10,7 +10,8 @@ inline constexpr int kMmaRows = 64;                 // of one warpgroup's wgmma
 inline constexpr int kSliceBytes = 128;             // one swizzled row of an operand
 inline constexpr int kExpandedK = kSliceBytes / 2;  // the bfloat16 elements in such a row
 inline constexpr int kMaxStages = 8;
-inline constexpr int kLineBytes = 128;  // of L2
+inline constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
+inline constexpr int kLineBytes = 128;             // of L2
 
 constexpr int warpgroups(const TileConfig& tile) { return ceil_div(tile.features, kMmaRows); }
 

@@ -18,7 +18,7 @@ class _Key(NamedTuple):
     """Tells apart the forms that are made from one storage."""
 
     is_transposed: bool
-    recipe: Recipe
+    scaling: tuple[str, str | None, bool]  # the recipe's name, rounding and fold
     views: tuple[object, ...]
     second_storage: "ref[UntypedStorage] | None"
 
@@ -121,7 +121,8 @@ def _cached(
     first, *second = weights
     forms = cache._forms.setdefault(first.untyped_storage(), {})
     views = tuple((each.dtype, each.storage_offset(), each.shape, each.stride()) for each in weights)
-    key = _Key(is_transposed, recipe, views, ref(second[0].untyped_storage()) if second else None)
+    scaling = (recipe.name, recipe.rounding, recipe.fold)
+    key = _Key(is_transposed, scaling, views, ref(second[0].untyped_storage()) if second else None)
     versions = [each._version for each in weights]
     form = forms.get(key)
     if form is not None and form.versions == versions:

@@ -1,6 +1,7 @@
 """The expert layer's public functions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from .._linear.operands import Operand, data_of
 from .._ops.autograd import check_out_is_not_recorded
 from . import steps
 from .arguments import Activation, UpBias, UpWeight, check_routing, checked_layer
+from .chunks import is_over
 from .paths import on_rows, on_tokens
 from .rows import Picks, SortedRows
 
@@ -69,6 +71,8 @@ def moe(
     layer = checked_layer("moe", "x", x, data, w_up, w_down, bias_up, bias_down, activation, recipe, out, cache)
     if out is not None:
         check_out_is_not_recorded("moe", expert_weights)
+    if layer.recipe.fast_accum and is_over(2, data.shape[0]):  # the one-token kernel is faster still
+        layer = replace(layer, recipe=replace(layer.recipe, fast_accum=False))
     return on_tokens(layer, x, Picks(expert_ids, expert_weights, expert_map, weight_input), out)
 
 

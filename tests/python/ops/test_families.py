@@ -108,6 +108,16 @@ def test_an_mxfp4_layer(tokens, config):
 
 
 @pytest.mark.sanitized
+@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+def test_one_token(name):
+    """Hidden and inner sizes both end inside a slice, and a pick is dropped."""
+    x, ids, weights = randn(1, 1216).requires_grad_(), torch.tensor([[2, -1, 0, 2]]).cuda(), randn(1, 4)
+    w_up, w_down = (g8.quantize_weight(w, name) for w in (randn(3, 640, 1216) / 32, randn(3, 1216, 320)))
+    options = {"bias_up": randn(3, 640), "bias_down": randn(3, 1216)}
+    assert torch.equal(*(g8.moe(each, w_up, w_down, ids, weights, **options) for each in (x, x.detach())))
+
+
+@pytest.mark.sanitized
 def test_a_long_call_on_one_rank_of_many(monkeypatch):
     inputs = randn(3000, 40), randn(3, 48, 40), randn(3, 40, 24), torch.randint(24, (3000, 2)).cuda(), randn(3000, 2)
     expert_map = torch.arange(24, device="cuda")
@@ -201,6 +211,7 @@ def test_these_launch_every_kernel(monkeypatch):
         test_a_blockwise_gate_of_whole_blocks()
         test_mxfp4(3, None)
         test_an_mxfp4_layer(2, None)
+        test_one_token("rowwise")
         test_a_long_call_on_one_rank_of_many(monkeypatch)
         test_layouts()
         test_unaligned_wgrad_bf16()

@@ -1,0 +1,219 @@
+// The tokens' operand of each GEMM: x, and the gated values that the blocks exchange. Every block quantizes
+// all of each for itself.
+#pragma once
+
+#include "kernels/moe/one_token/share.cuh"
+#include "kernels/quantize/scales.cuh"
+
+namespace g8::one_token {
+
+using namespace quantize;
+
+// The vector of x that a thread takes, as it lies in memory.
+class TokenVector {
+ public:
+  __device__ __forceinline__ explicit TokenVector(const QuantizeArgs& token) {
+    const int count = token.dtype == Dtype::kE4m3 ? 1 : token.dtype == Dtype::kFloat32 ? 4 : 2;
+    const uint4* source = static_cast<const uint4*>(token.x.data) + threadIdx.x * count;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      bytes_[i] = i < count && threadIdx.x * kVector < token.columns ? source[i] : uint4{};
+  }
+
+  __device__ uint4 e4m3() const { return bytes_[0]; }
+
+  template <class Element>
+  __device__ __forceinline__ Vector widen() const {
+    Elements<Element, kVector> elements;
+#pragma unroll
+    for (int i = 0; i < sizeof(Element); ++i) elements.set_vector(i, bytes_[i]);
+    return Vector::of(elements);
+  }
+
+ private:
+  uint4 bytes_[4];
+};
+
+// Up's operand has a row for each warp of a team, with that warp's run of K.
+template <bool kHasBlocks>
+__device__ __forceinline__ void stage_token(const Params& params, const TokenVector& own) {
+  const Args& args = params.args;
+  const QuantizeArgs& token = args.token;
+  Control& control = control_of(params);
+  const unsigned column = threadIdx.x * kVector, slice = column / kSlice;
+  uint4 data;
+  float scale;
+  if (token.dtype == Dtype::kE4m3) {
+    data = own.e4m3();
+    scale = column < token.columns
+                ? static_cast<const float*>(args.x_scale.data)[kHasBlocks ? slice * args.x_scale.k_stride : 0]
+                : 0;
+  } else {
+    Vector vector = token.dtype == Dtype::kBfloat16  ? own.widen<__nv_bfloat16>()
+                    : token.dtype == Dtype::kFloat16 ? own.widen<__half>()
+                                                     : own.widen<float>();
+    if (args.weight_input)
+      vector.apply([weight = load_float(args.weights, args.weight_dtype, 0)](float x) { return x * weight; });
+    const uint32_t own_amax = vector.amax_bits();
+    uint32_t amax = max_over_lanes(own_amax, kHasBlocks ? kSlice / kVector : kWarp);
+    if constexpr (!kHasBlocks) {
+      if (threadIdx.x % kWarp == 0) control.warp_maxima[threadIdx.x / kWarp] = amax;
+      __syncthreads();
+      amax = max_over_lanes(control.warp_maxima[threadIdx.x % kWarps], kWarp);
+    }
+    if (!kHasBlocks && args.fold) {
+      const RowScale<true> folded(amax, token);
+      scale = folded.value, data = folded.encode(vector, own_amax);
+    } else {
+      scale = float_scale(amax), data = vector.to_e4m3(__frcp_rn(scale));
+    }
+  }
+  if (column % kSlice == 0) control.token_scales[slice] = scale;
+  if (column >= params.up_chunks.value * kChunkK) return;
+  *shared_at<uint4>(kRingBytes + operand_offset(column / kChunkK * kStepK + column % kStepK, kTeamWarps,
+                                                column / kStepK % kTeamWarps)) = data;
+}
+
+// One thread of each block takes a ticket. All of a launch's then lie in the same half of their cycle.
+__device__ __forceinline__ unsigned take_ticket(const Params& params) {
+  return atomicInc(&params.exchange->tickets, 2 * params.blocks.value - 1);
+}
+
+__device__ __forceinline__ uint32_t* gated_values(const Params& params, bool is_next = false) {
+  return params.exchange->gated[control_of(params).turn ^ is_next];
+}
+
+__device__ __forceinline__ void clear_next_turn(const Params& params) {
+  uint4* vectors = reinterpret_cast<uint4*>(gated_values(params, true));
+#pragma unroll 1
+  for (int i = threadIdx.x * params.blocks.value + blockIdx.x; i < kMaxGatedSlices * kSlice / 4;
+       i += kThreads * params.blocks.value)
+    vectors[i] = {};
+}
+
+// A share's `index`-th value. Each pick's start a slice.
+__device__ __forceinline__ uint32_t* gated_value(const Params& params, const UpShare& share, unsigned index) {
+  const int unit = share.first + index / kGroupRows;
+  return gated_values(params) + params.pick_units.quotient(unit) * params.down_slices.value * kSlice +
+         params.pick_units.remainder(unit) * kGroupRows + index % kGroupRows;
+}
+
+__device__ __forceinline__ void send_gated(uint32_t* target, float value) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(__float_as_uint(value) + 1)
+               : "memory");
+}
+
+__device__ __forceinline__ void forget_maxima(const Params& params) {
+  if (threadIdx.x < kMaxPicks) control_of(params).pick_maxima[threadIdx.x] = 0;
+}
+
+// The whole block asks.
+__device__ __forceinline__ bool has_come(const Params& params, const UpShare& share) {
+  const volatile uint32_t* value = gated_value(params, share, threadIdx.x);
+  return __syncthreads_and(threadIdx.x >= share.units * kGroupRows || *value != 0);
+}
+
+// All the picks' gated values. Each warp holds a few slices of them, and its lane i looks after the place and
+// the scale of the i-th. The whole block calls each method.
+template <bool kHasBlocks>
+class GatedValues {
+ public:
+  __device__ __forceinline__ GatedValues(const Params& params, int picks)
+      : params_(params), picks_(picks), held_(__ballot_sync(kAllLanes, own_pick() < picks)) {}
+
+  // Looks for them at most `tries` times, and says whether they have all come.
+  __device__ __forceinline__ bool receive(int tries) {
+    const uint4* source = reinterpret_cast<const uint4*>(gated_values(params_)) + threadIdx.x;
+    const int k = params_.args.down.k;
+    const unsigned ragged = __ballot_sync(kAllLanes, own_column() + kSlice > k);
+    unsigned wanted = held_ & ~(threadIdx.x % kWarp * 4 < k % kSlice ? 0 : ragged);
+#pragma unroll
+    for (int i = 0; i < kGatedLoads; ++i) values_[i] = {1, 1, 1, 1};
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int i = 0; i < kGatedLoads; ++i) {
+        if (wanted >> i & 1)
+          asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                       : "=r"(values_[i].x), "=r"(values_[i].y), "=r"(values_[i].z), "=r"(values_[i].w)
+                       : "l"(source + i * kThreads)
+                       : "memory");
+      }
+      wanted = 0;
+      for_each([&](int i) { wanted |= is_missing(values_[i]) << i; });
+    } while (__any_sync(kAllLanes, wanted) && --tries > 0);
+
+    own_amax_ = 0;
+    for_each([&](int i) {
+      const uint32_t amax = max_over_lanes(amax_bits(values_[i]), kWarp);
+      if (threadIdx.x % kWarp == i) own_amax_ = amax;
+    });
+    if (!kHasBlocks && own_pick() < picks_) atomicMax(&shared_amax(), own_amax_);
+    return !__syncthreads_or(wanted);
+  }
+
+  // Down's operand has a row for each pick.
+  __device__ __forceinline__ void stage() const {
+    const Args& args = params_.args;
+    const bool is_own = own_pick() < picks_, folds = !kHasBlocks && args.fold;
+    const uint32_t amax = kHasBlocks || !is_own ? own_amax_ : shared_amax();
+    const int row_byte = mx_scale_byte(amax, args.floor);
+    const float scale = folds ? folded_scale(row_byte) : float_scale(amax), own_factor = __frcp_rn(scale);
+    if (is_own && (kHasBlocks || own_column() == 0))
+      control_of(params_).token_scales[kHasBlocks ? own_slice() : own_pick()] = scale;
+    const auto encoded = [&](int i, float factor) {
+      const auto scaled = [&](uint32_t stored) { return __uint_as_float(stored - 1) * factor; };
+      return to_e4m3x4(scaled(values_[i].x), scaled(values_[i].y), scaled(values_[i].z),
+                       scaled(values_[i].w));
+    };
+    const unsigned own_offset = operand_offset(own_column(), picks_, own_pick());
+    const unsigned lane_offset = kRingBytes + operand_offset(threadIdx.x % kWarp * 4, picks_, 0);
+    const auto store = [&](int i, uint32_t word) {
+      *shared_at<uint32_t>(of_slice(own_offset, i) + lane_offset) = word;
+    };
+    if (!folds) return for_each([&](int i) { store(i, encoded(i, of_slice(own_factor, i))); });
+    for_each([&](int i) {
+      const int byte = mx_scale_byte(max_over_lanes(amax_bits(values_[i]), kMxBlock / 4), args.floor);
+      store(i, fold_word(encoded(i, mx_reciprocal(byte)), byte, of_slice(row_byte, i)));
+    });
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kGatedLoads; ++i) {
+      if (!(held_ >> i & 1)) break;
+      visit(i);
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ static T of_slice(T own, int i) {
+    return __shfl_sync(kAllLanes, own, i);
+  }
+
+  __device__ static int own_slice() { return threadIdx.x % kWarp * kWarps + threadIdx.x / kWarp; }
+  __device__ int own_pick() const { return params_.down_slices.quotient(own_slice()); }
+  __device__ int own_column() const { return params_.down_slices.remainder(own_slice()) * kSlice; }
+
+  __device__ uint32_t& shared_amax() const {
+    return control_of(params_).pick_maxima[params_.args.shares_scale ? 0 : own_pick()];
+  }
+
+  __device__ static bool is_missing(uint4 stored) {
+    return min(min(stored.x, stored.y), min(stored.z, stored.w)) == 0;
+  }
+
+  __device__ static uint32_t amax_bits(uint4 stored) {
+    return max(max(stored.x - 1 << 1, stored.y - 1 << 1), max(stored.z - 1 << 1, stored.w - 1 << 1)) >> 1;
+  }
+
+  const Params& params_;
+  const int picks_;
+  const unsigned held_;  // a bit for each of the warp's slices that exists
+  uint4 values_[kGatedLoads];
+  uint32_t own_amax_;
+};
+
+}  // namespace g8::one_token
