@@ -11,8 +11,8 @@ CUtensorMap make_tensor_map(const void* data, int element_bytes,
                             std::initializer_list<MapDimension> dimensions, CUtensorMapL2promotion fetch,
                             bool swizzles_halves) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  cuuint64_t sizes[4], strides[4];
-  cuuint32_t box[4], steps[4] = {1, 1, 1, 1};
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
   int rank = 0;
   for (const MapDimension& dimension : dimensions) {
     sizes[rank] = dimension.size;

@@ -60,6 +60,7 @@ template <bool kHasBlocks>
 __device__ __forceinline__ PendingFloat fetch_up_factors(const Params& params, const Picks& picks,
                                                          const UpShare& share) {
   const Args& args = params.args;
+  if (!is_warp_among(share.units * kUnitRows)) return {};
   const unsigned unit = share.first + threadIdx.x / kUnitRows, half = threadIdx.x / kGroupRows % 2;
   const int group = picks.group(params.pick_units.quotient(unit));
   const unsigned column = params.pick_units.remainder(unit) * kGroupRows + threadIdx.x % kGroupRows;
@@ -75,6 +76,7 @@ __device__ __forceinline__ PendingFloat fetch_up_factors(const Params& params, c
 template <bool kHasBlocks>
 __device__ __forceinline__ PendingFloat fetch_down_factors(const Params& params, const Picks& picks,
                                                            const DownShare& share) {
+  if (!is_warp_among(share.row_groups(picks.count) * kGroupRows)) return {};
   const int row_group = threadIdx.x / kGroupRows, group = picks.group(share.eights.quotient(row_group));
   const unsigned row = share.first_row(row_group) + threadIdx.x % kGroupRows;
   PendingFloat bias;

@@ -17,9 +17,9 @@ struct Tokens {
   __device__ uint64_t descriptor(int mma) const {
     cute::GmmaDescriptor descriptor;
     descriptor.bitfield.start_address_ =
-        cute::cast_smem_ptr_to_uint(shared_at<uint8_t>(kRingBytes + offset)) / kVectorBytes + 2 * mma * rows;
+        cute::cast_smem_ptr_to_uint(shared_at<uint8_t>(kRingBytes + offset)) / kVectorBytes;
     descriptor.bitfield.leading_byte_offset_ = rows;
-    return descriptor.desc_;
+    return descriptor.reg32_[0] + 2 * mma * rows;
   }
 };
 
@@ -30,7 +30,9 @@ __device__ __forceinline__ void multiply(const Ring& ring, const Tokens& tokens,
 #pragma unroll
     for (int i = 0; i < 2 * sm90::kMmasPerSlice; ++i) {
       const int slice = i % 2, mma = i / 2;
-      sm90::wgmma_e4m3<kColumns>(sums + slice * kSums, weights.at(slice * kLineBytes + mma * sm90::kMmaBytes),
+      cute::GmmaDescriptor rows(weights.at(slice * kGroupSliceBytes + mma * sm90::kMmaBytes));
+      rows.bitfield.stride_byte_offset_ = kGroupBytes / kVectorBytes;
+      sm90::wgmma_e4m3<kColumns>(sums + slice * kSums, rows.desc_,
                                  tokens.descriptor(slice * sm90::kMmasPerSlice + mma), mma > 0);
     }
   });
@@ -49,8 +51,9 @@ struct StepWork {
 __device__ __forceinline__ void run_step(const Params& params, Ring& ring, const StepWork& work) {
   float sums[2 * kSums] = {};
   const unsigned lane = threadIdx.x % kWarp;
+  const Source next = ring.next_source();
   multiply(ring, work.tokens, sums);
-  ring.advance();
+  ring.advance(next);
   float* table = shared_at<float>(params.layout.table) + work.rows.k / kSlice;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

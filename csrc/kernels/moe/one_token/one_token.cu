@@ -54,14 +54,16 @@ template <bool kHasBlocks>
 __device__ __forceinline__ void send_share(const Params& params, const UpShare& share, PendingFloat bias) {
   const Args& args = params.args;
   const unsigned rows = share.units * kUnitRows, row = threadIdx.x;
-  if (row / kWarp * kWarp >= rows) return;
+  uint32_t* target = gated_value(params, share, row / kUnitRows * kGroupRows + row % kGroupRows);
+  asm volatile("" : "+l"(target));  // keeps that arithmetic before the wait
+  sm90::wait_for_copies();
+  __syncthreads();
+  if (!is_warp_among(rows)) return;
   const float sum =
       finish_row<kHasBlocks>(params, args.up, min(row, rows - 1), control_of(params).token_scales,
                              params.layout.up_scales, bias.widen(args.up.bias_dtype));
   const float gate = rounded(sum, args.gemm_dtype), up = __shfl_xor_sync(kAllLanes, gate, kGroupRows);
-  if (row < rows && row % kUnitRows < kGroupRows)
-    send_gated(gated_value(params, share, row / kUnitRows * kGroupRows + row % kGroupRows),
-               gated(gate, up, args.activation));
+  if (row < rows && row % kUnitRows < kGroupRows) send_gated(target, gated(gate, up, args.activation));
 }
 
 __device__ __forceinline__ void multiply_down(const Params& params, Ring& ring, const DownShare& share,
@@ -90,6 +92,7 @@ __device__ __forceinline__ void combine(const Params& params, const DownShare& s
   const unsigned own_pick = share.eights.quotient(row / kGroupRows);
   const bool weighs_first = args.gemm_dtype == Dtype::kFloat16;
   const float first_weight = __shfl_sync(kAllLanes, weighs_first ? weight : 1, own_pick);
+  __syncthreads();
   if (row < picks * share.columns) {
     const float* token_scales =
         control_of(params).token_scales + own_pick * (kHasBlocks ? params.down_slices.value : 1);
@@ -98,7 +101,7 @@ __device__ __forceinline__ void combine(const Params& params, const DownShare& s
     table[row * pitch] = rounded(sum * first_weight, args.gemm_dtype);
   }
   __syncthreads();
-  if (sm90::uniform(row / kWarp * kWarp) >= share.columns) return;
+  if (!is_warp_among(share.columns)) return;
   const float* results = table + min(row, share.columns - 1) * pitch;
   float sum = 0;
 #pragma unroll 4
@@ -113,8 +116,6 @@ __device__ __forceinline__ void run_share(const Params& params, const Picks& pic
                                           Ring& ring) {
   const PendingFloat bias = fetch_up_factors<kHasBlocks>(params, picks, share);
   multiply_up(params, ring);
-  sm90::wait_for_copies();
-  __syncthreads();
   send_share<kHasBlocks>(params, share, bias);
 }
 
@@ -134,12 +135,16 @@ __device__ __forceinline__ void stand_in(const Params& params, const Picks& pick
   __syncthreads();
 }
 
+__device__ __forceinline__ void prefetch(const WeightMaps& maps, int k) {
+  cute::prefetch_tma_descriptor(&maps.steps);
+  if (k % kSlice) cute::prefetch_tma_descriptor(&maps.tail);
+}
+
 template <bool kHasBlocks>
 __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constant__ Params params) {
   const Args& args = params.args;
   Ring::init_barriers(params);
-  if (threadIdx.x == kWarp)
-    cute::prefetch_tma_descriptor(&params.up_map), cute::prefetch_tma_descriptor(&params.down_map);
+  if (threadIdx.x == kWarp) prefetch(params.up_maps, args.up.k), prefetch(params.down_maps, args.down.k);
   forget_maxima(params);
   const DownShare down(params);
   __syncthreads();
@@ -170,12 +175,26 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   values.stage();
   publish_operand();
   multiply_down(params, ring, down, picks.count);
-  __syncthreads();
   combine<kHasBlocks>(params, down, picks.count, bias.widen(args.down.bias_dtype),
                       args.weight_input ? 1 : weight.widen(args.weight_dtype));
 }
 
 namespace {
+
+// `rows` are those of one half.
+WeightMaps maps_of(const Projection& projection, int groups, sm90::MapDimension rows,
+                   sm90::MapDimension halves) {
+  constexpr auto kFetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const sm90::MapDimension experts{groups, projection.w.group_stride, 1};
+  const sm90::MapDimension slices{std::max(projection.k / kSlice, 1), kSlice, 2};
+  WeightMaps maps{sm90::make_tensor_map(projection.w.data, 1,
+                                        {{kSlice, 1, kSlice}, rows, slices, halves, experts}, kFetch)};
+  halves.box = 1;
+  if (projection.k % kSlice)
+    maps.tail = sm90::make_tensor_map(projection.w.data, 1,
+                                      {{projection.k, 1, kSlice}, rows, halves, experts}, kFetch);
+  return maps;
+}
 
 template <bool kHasBlocks>
 void launch_scaled(const Params& params, cudaStream_t stream) {
@@ -215,18 +234,12 @@ std::optional<Layout> lay_out(const Args& args, const Gpu& gpu) {
 void launch_layer(const Args& args, const Layout& layout, int exchange, cudaStream_t stream) {
   const int hidden = args.up.k, inner = args.down.k;
   const bool alternates = args.activation.gate == GateLayout::kInterleaved;
-  const InputView &up = args.up.w, &down = args.down.w;
+  const int64_t up_stride = args.up.w.row_stride, down_stride = args.down.w.row_stride;
   void* all_exchanges;
   check_cuda(cudaGetSymbolAddress(&all_exchanges, exchanges), "finding the exchanges");
-  const Params params{sm90::make_tensor_map(up.data, 1,
-                                            {{hidden, 1, sm90::kSliceBytes},
-                                             {inner, up.row_stride * (alternates ? 2 : 1), kGroupRows},
-                                             {2, up.row_stride * (alternates ? 1 : inner), 2},
-                                             {args.groups, up.group_stride, 1}}),
-                      sm90::make_tensor_map(down.data, 1,
-                                            {{inner, 1, sm90::kSliceBytes},
-                                             {hidden, down.row_stride, kGroupRows},
-                                             {args.groups, down.group_stride, 1}}),
+  const Params params{maps_of(args.up, args.groups, {inner, up_stride * (alternates ? 2 : 1), kGroupRows},
+                              {2, up_stride * (alternates ? 1 : inner), 2}),
+                      maps_of(args.down, args.groups, {hidden, down_stride, kGroupRows}, {1, down_stride, 1}),
                       args,
                       layout,
                       static_cast<Exchange*>(all_exchanges) + exchange,

@@ -22,10 +22,10 @@ inline constexpr int kMaxPicks = 16;
 inline constexpr int kGatedLoads = 7;  // slices that each warp gathers
 inline constexpr int kMaxGatedSlices = kWarps * kGatedLoads;
 
-// The ring has a step for each team. A step is two lines, each of one slice from 64 rows.
-inline constexpr int kLineBytes = sm90::kMmaRows * kSlice;
-inline constexpr int kStepLines = kStepK / kSlice;
-inline constexpr int kRingBytes = kTeams * kStepLines * kLineBytes;
+// The ring has a step for each team. A step is eight row groups, and each of those is two slices.
+inline constexpr int kGroupSliceBytes = kGroupRows * kSlice, kGroupBytes = kGroupRows * kStepK;
+inline constexpr int kStepBytes = sm90::kMmaRows * kStepK;
+inline constexpr int kRingBytes = kTeams * kStepBytes;
 
 // For dividends whose product with it is under 2^31.
 struct Divisor {
@@ -43,9 +43,14 @@ struct Exchange {
   unsigned tickets;
 };
 
+// Both see a weight as [G, half, N, K]. Up's halves are its gate and its up, and down has one.
+struct WeightMaps {
+  CUtensorMap steps;  // a box is a row group of each half. Its K is cut into whole slices
+  CUtensorMap tail;   // a box is one slice of one row group. Set only if K ends inside a slice
+};
+
 struct Params {
-  CUtensorMap up_map;    // [G, gate or up, I, K]
-  CUtensorMap down_map;  // [G, H, K]
+  WeightMaps up_maps, down_maps;
   Args args;
   Layout layout;
   Exchange* exchange;
@@ -77,6 +82,11 @@ __device__ __forceinline__ T* shared_at(int offset) {
 
 __device__ __forceinline__ Control& control_of(const Params& params) {
   return *shared_at<Control>(params.layout.control);
+}
+
+// Whether this warp has any of the block's first `threads`.
+__device__ __forceinline__ bool is_warp_among(int threads) {
+  return sm90::uniform(threadIdx.x / kWarp) * kWarp < threads;
 }
 
 // The picks that have an expert here, in their order. Whole warps construct and ask it.
