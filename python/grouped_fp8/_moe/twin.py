@@ -101,23 +101,37 @@ def _run_in_chunks(call: _Call, most: int) -> None:
             _ops.moe_layer_out(*span.of_tokens(chunk))
 
 
-def _moe_out(*arguments: Any) -> None:
-    call = _Call(*arguments)
+def _chunk_tokens(call: _Call) -> int | None:
+    """The most that a chunk may have, or None if the call needs no chunks."""
     (count, picks), sizes = call.expert_ids.shape, (call.x.shape[1], call.w_up.shape[1] // (1 + call.is_gated()))
     token_bytes = picks * row_bytes(call.scaling(), *sizes, call.gemm_dtype or call.out.dtype)
-    if 0 < call.most_scratch_bytes < count * token_bytes:
-        _run_in_chunks(call, max(call.most_scratch_bytes // token_bytes, 1))
-    elif call.most_scratch_bytes and backend(call.x.device) == "sm90":  # the operator's own bound was too high
+    is_long = 0 < call.most_scratch_bytes < count * token_bytes
+    return max(call.most_scratch_bytes // token_bytes, 1) if is_long else None
+
+
+def _goes_back(call: _Call) -> bool:
+    """Whether the operator sent this call here only because its own bound on the scratch was too high."""
+    return call.most_scratch_bytes > 0 and backend(call.x.device) == "sm90" and _chunk_tokens(call) is None
+
+
+def _moe_out(*arguments: Any) -> None:
+    call = _Call(*arguments)
+    if _goes_back(call):
         _ops.moe_layer_out(*call._replace(most_scratch_bytes=0))
+    elif most := _chunk_tokens(call):
+        _run_in_chunks(call, most)
     else:
         _run(call)
 
 
 def _moe(x: Tensor, *rest: Any) -> Tensor:
     """Its arguments are `_moe_out`'s, but with the result's dtype before the optional ones."""
-    arguments = list(rest)
-    out = x.new_empty(x.shape, dtype=arguments.pop([type(each) for each in rest].index(torch.dtype)))
-    _moe_out(out, x, *arguments)
+    at = [type(each) for each in rest].index(torch.dtype)
+    call = _Call(x.new_empty(0, dtype=rest[at]), x, *rest[:at], *rest[at + 1 :])
+    if _goes_back(call):  # the operator allocates its result last, which lowers the peak
+        return _ops.moe_layer(x, *rest[: at + 1], call.gemm_dtype, 0)
+    out = call.out.new_empty(x.shape)
+    _moe_out(*call._replace(out=out))
     return out
 
 

@@ -148,6 +148,22 @@ def test_scratch_stays_under_2_gib(name, call):
         assert relative_error(y[-300:], expected(x[-300:], w_up, w_down, ids[-300:], weights[-300:])) < 0.25
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_call_that_just_fits_takes_no_more_memory(monkeypatch):
+    x, w_up, w_down, *routing = problem("cuda", 1000, 4, 4, 2048, 512, dtype=torch.bfloat16)
+    inputs = x, g8.quantize_weight(w_up, "rowwise"), g8.quantize_weight(w_down, "rowwise"), *routing
+
+    def peak():
+        torch.cuda.reset_peak_memory_stats()
+        g8.moe(*inputs)
+        return torch.cuda.max_memory_allocated()
+
+    with_room = peak()
+    monkeypatch.setattr(chunks, "MAX_SCRATCH_BYTES", 4000 * chunks.row_bytes(RECIPES["rowwise"], 2048, 512, x.dtype))
+    assert peak() <= with_room
+
+
 @pytest.mark.sanitized
 @pytest.mark.parametrize("is_local", [False, True], ids=["few_local", "all_local"])
 @pytest.mark.parametrize("tokens", [70, 1500])

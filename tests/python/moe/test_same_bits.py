@@ -72,7 +72,8 @@ def separate_steps(x, w_up, w_down, ids, weights, recipe, gate, expert_map, bias
 
     def gemm(data, scale, w, bias):
         name = "rowwise" if recipe.fold else recipe.name
-        return ops.grouped_gemm(data, w[0], scale, w[1], offs, name, None, bias, recipe.fast_accum, x.dtype)
+        fast_accum = recipe.fast_accum and len(x) > 1  # `moe` ignores it on one token
+        return ops.grouped_gemm(data, w[0], scale, w[1], offs, name, None, bias, fast_accum, x.dtype)
 
     layout = "interleaved" if gate.interleaved else "halves"
     options = {"offs": offs, "gate": layout, "alpha": gate.alpha, "limit": gate.limit, "up_bias": gate.up_bias}
