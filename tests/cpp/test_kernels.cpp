@@ -45,6 +45,7 @@ void test_gemm(Scaling scaling, int n, int k, const std::vector<int>& ends, bool
                         w.scales(true),
                         {},
                         Dtype::kOther,
+                        nullptr,
                         {out.device, n},
                         Dtype::kBfloat16,
                         true};
