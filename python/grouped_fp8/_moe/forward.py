@@ -63,8 +63,7 @@ def projections(layer: Layer) -> tuple[tuple[Projection, ...], Projection]:
     def projection(weight: Operand, bias: Tensor | None) -> Projection:
         return Projection(weight, bias, cached_weight(layer.cache, weight, layer.recipe))
 
-    ups = tuple(projection(*each) for each in zip(layer.ups, layer.up_biases, strict=True))
-    return ups, projection(layer.down, layer.down_bias)
+    return tuple(map(projection, layer.ups, layer.up_biases)), projection(layer.down, layer.down_bias)
 
 
 def as_tokens(x: Operand, recipe: Recipe) -> Tensor | Fp8:
@@ -98,9 +97,10 @@ def in_one_operator(layer: Layer, x: Operand, picks: Picks, most_scratch_bytes: 
         recipe.fast_accum,
         *activation_options(layer.activation),
     )
+    gemm_dtype = None if layer.gemm_dtype == layer.dtype else layer.gemm_dtype  # torch is slow to parse a dtype
     if out is None:
-        return _ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, most_scratch_bytes)
+        return _ops.moe_layer(*arguments, layer.dtype, gemm_dtype, most_scratch_bytes)
     if recipe.name in MX_WEIGHTS and torch.compiler.is_compiling():  # see _ops/inductor.py
-        return out.copy_(_ops.moe_layer(*arguments, layer.dtype, layer.gemm_dtype, most_scratch_bytes))
-    _ops.moe_layer_out(out, *arguments, layer.gemm_dtype, most_scratch_bytes)
+        return out.copy_(_ops.moe_layer(*arguments, layer.dtype, gemm_dtype, most_scratch_bytes))
+    _ops.moe_layer_out(out, *arguments, gemm_dtype, most_scratch_bytes)
     return written(out)

@@ -113,7 +113,7 @@ class Routing(Record):
     def combine(self, picks: Tensor, weights: Tensor | None, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """The sum of each token's rows, times their slots' weights."""
         if out is None:
-            return _ops.gather_sum(picks, self.row_of_slot, weights, dtype)
+            return _ops.gather_sum(picks, self.row_of_slot, weights, None if dtype == picks.dtype else dtype)
         _ops.gather_sum_out(out, picks, self.row_of_slot, weights)
         return written(out)
 

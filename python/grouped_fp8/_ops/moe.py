@@ -117,10 +117,10 @@ def write_used_rows(
     """The products with one weight or two, side by side. Rows outside the groups are not written."""
     gemm, features = torch.ops.grouped_fp8.grouped_gemm_out.default, b.shape[1]
     out = a.new_empty(*a.shape[:-1], features if b2 is None else 2 * features, dtype=dtype)
-    first = out if b2 is None else out[..., :features]
-    gemm(first, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights)
+    halves = (out,) if b2 is None else out.chunk(2, -1)
+    gemm(halves[0], a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights)
     if b2 is not None:
-        gemm(out[..., features:], a, b2, a_scale, b2_scale, offs, recipe, sizes, bias2, fast_accum, row_weights)
+        gemm(halves[1], a, b2, a_scale, b2_scale, offs, recipe, sizes, bias2, fast_accum, row_weights)
     return out
 
 
