@@ -137,7 +137,8 @@ def test_the_cache_never_outlives_its_weights():
     converter = Converter(configuration("--grouped_fp8.weight_cache on"), dimensions())
     converter.convert(layer)
     layer = copy.deepcopy(layer)  # as pipeline parallelism does
-    first, state = layer(x), copy.deepcopy(layer.state_dict())
+    state = copy.deepcopy(layer.state_dict())  # which empties the cache
+    first = layer(x)
     layer.experts.w2.data *= 2
     assert torch.equal(layer(x), first)
     converter.post_optimizer_hook([layer])
