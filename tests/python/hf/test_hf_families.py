@@ -90,6 +90,12 @@ def test_family(module, name):
         assert_matches(ours(*inputs), expected)
 
 
+class Softsign(torch.nn.Module):
+    def forward(self, gate, up=1):
+        """Some families give their activation both halves."""
+        return torch.nn.functional.softsign(gate) * up
+
+
 @pytest.mark.parametrize(("module", "name"), FAMILIES)
 @torch.no_grad()
 def test_family_with_its_gate_changed_afterwards(module, name):
@@ -98,7 +104,7 @@ def test_family_with_its_gate_changed_afterwards(module, name):
     g8.hf.enable(ours, freeze=True)
     for experts in (eager, ours):
         limits = [key for key in ("limit", "swiglu_limit") if hasattr(experts, key)]
-        setattr(experts, *((limits[0], 0.5) if limits else ("act_fn", torch.nn.Softsign())))
+        setattr(experts, *((limits[0], 0.5) if limits else ("act_fn", Softsign())))
     assert_matches(ours(*inputs), with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs))
 
 

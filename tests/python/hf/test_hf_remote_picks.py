@@ -49,8 +49,6 @@ def with_norm(kind):
     class Normed(kind):
         """transformers' interface for a norm on each pick's result."""
 
-        has_post_expert_norm = True
-
         def _apply_post_expert_norm(self, picks, ids):
             return self.post_expert_norm(picks)
 
@@ -78,6 +76,7 @@ def test_remote_picks_count_for_nothing(path):
     deltas, norm = {}, nn.Identity()
     if path != "adapters":
         experts.__class__, experts.post_expert_norm = with_norm(type(experts)), nn.RMSNorm(128, 1e-6)
+        experts.has_post_expert_norm = True
         gain = leaves[experts.post_expert_norm.weight] = as_leaf(
             nn.init.uniform_(experts.post_expert_norm.weight, 1, 2)
         )
