@@ -62,8 +62,8 @@ add_library(
 g8_layer(g8_kernels kernels)
 target_link_libraries(g8_kernels PUBLIC grouped_fp8_core CUDA::cudart_static PRIVATE g8_kernel_options)
 
-add_library(g8_runtime STATIC csrc/runtime/device.cpp csrc/runtime/gemm.cpp csrc/runtime/one_token.cpp
-                              csrc/runtime/quantize.cpp)
+add_library(g8_runtime STATIC csrc/runtime/device.cpp csrc/runtime/few_tokens.cpp csrc/runtime/gemm.cpp
+                              csrc/runtime/one_token.cpp csrc/runtime/quantize.cpp)
 g8_layer(g8_runtime runtime)
 target_link_libraries(g8_runtime PUBLIC g8_kernels)
 
@@ -93,7 +93,8 @@ if(90 IN_LIST G8_ARCHITECTURES)
     list(APPEND sm90_units "${CMAKE_BINARY_DIR}/instances/sm90_${unit}.cu")
   endforeach()
   g8_add_gemms(90 a ${sm90_units} csrc/kernels/gemm/sm90/expand_mx.cu csrc/kernels/gemm/sm90/tensor_map.cpp
-               csrc/kernels/gemm/sm90/wgrad_bf16.cu csrc/kernels/moe/one_token/one_token.cu)
+               csrc/kernels/gemm/sm90/wgrad_bf16.cu csrc/kernels/moe/few_tokens/few_tokens.cu
+               csrc/kernels/moe/one_token/one_token.cu)
   target_compile_definitions(g8_sm90 PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 endif()
 
@@ -121,7 +122,7 @@ endif()
 
 add_library(
   grouped_fp8_cuda MODULE
-  csrc/bindings/activation_ops.cpp csrc/bindings/backward_ops.cpp
+  csrc/bindings/activation_ops.cpp csrc/bindings/backward_ops.cpp csrc/bindings/decode.cpp
   csrc/bindings/gemm_ops.cpp csrc/bindings/layer_ops.cpp csrc/bindings/layout_ops.cpp
   csrc/bindings/moe_ops.cpp csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
 g8_layer(grouped_fp8_cuda bindings)

@@ -42,6 +42,7 @@ void bind_formats(py::module_& module) {
     recipes[recipe.name] = py::make_tuple(recipe.activations.name, recipe.weights.name);
   module.attr("FORMATS") = formats;
   module.attr("RECIPES") = recipes;
+  module.attr("MIXED_RECIPE") = kMixedRecipe.name;
 }
 
 void bind_checks(py::module_& module) {

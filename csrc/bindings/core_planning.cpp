@@ -34,10 +34,13 @@ void bind_choices(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init([](const char* function, std::string_view layout, int64_t m, int64_t n, int64_t k,
                        int64_t groups, std::string_view recipe, bool fast_accum) {
-        const Scaling scaling = scaling_for(function, recipe_named(function, recipe), fast_accum);
+        const Scaling scaling = scaling_for(function, gemm_recipe_named(function, recipe), fast_accum);
         return problem_named(function, layout, m, n, k, groups, scaling);
       }))
       .def_readwrite("has_float_output", &Problem::has_float_output)
+      .def_property(
+          "gates", [](const Problem& problem) { return problem.epilogue == Epilogue::kGate; },
+          [](Problem& problem, bool gates) { problem.epilogue = gates ? Epilogue::kGate : Epilogue::kStore; })
       .def("bucket_rows", bucket_rows)
       .def("accepts", [](const Problem& problem, std::string_view config, int tokens) {
         return is_valid({tile_named(config), tokens}, problem);
@@ -51,6 +54,9 @@ void bind_choices(py::module_& module) {
       choices.emplace_back(kTiles[choice.tile].name, choice.tokens);
     }
     return choices;
+  });
+  module.def("gates", [](const Problem& problem, const Gpu& gpu) {
+    return sm90::gating_plan(problem, GateLayout::kHalves, make_plan(problem, gpu, {}), gpu, {}).has_value();
   });
   module.def("gathers", [](const Problem& problem, int tokens, const Gpu& gpu) {
     return sm90::gathering_plan(problem, tokens, make_plan(problem, gpu, {}), gpu, {}).has_value();

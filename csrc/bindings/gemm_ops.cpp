@@ -22,14 +22,13 @@ InputFactors view_weight_factors(const Tensor& factors, bool has_groups) {
   return {factors.data_ptr(), has_groups ? stride(0) : 0, stride(has_groups), stride(has_groups + 1)};
 }
 
-void multiply(const Operands& operands, const Problem& problem, const Tensor& out, bool zero_unused_rows) {
-  if (problem.m == 0) return;
-  const CudaCall call(operands.a);
+// `args` says where the result goes.
+void multiply(const Operands& operands, const Problem& problem, const GroupedGemm& gemm, GemmArgs args,
+              const CudaCall& call) {
   const int scale_columns = operands.a_scale.dim() == operands.a.dim();
   const Tensor a = with_aligned_rows(operands.a, false);
   const Tensor a_scale = with_joint_rows(operands.a_scale, scale_columns);
 
-  GemmArgs args{};
   args.problem = problem;
   args.groups = view_groups(problem.grouping, problem.groups, problem.m, operands.offs, operands.sizes);
   args.x = {a.data_ptr(), *joint_stride(a, 1)};
@@ -38,10 +37,50 @@ void multiply(const Operands& operands, const Problem& problem, const Tensor& ou
   const Tensor b = set_weights(args, operands.b, operands.b_scale, operands.bias, call.gpu());
   const OptionalTensor row_weights = as_contiguous(operands.row_weights);
   if (row_weights) args.row_weights = static_cast<const float*>(row_weights->data_ptr());
+  run_gemm(gemm, args, a, call);
+}
+
+void multiply(const Operands& operands, const Problem& problem, const Tensor& out, bool zero_unused_rows) {
+  if (problem.m == 0) return;
+  const CudaCall call(operands.a);
+  GemmArgs args{};
   args.out = {out.data_ptr(), *joint_stride(out, 1)};
   args.out_dtype = dtype_of(out.scalar_type());
   args.zero_unused_rows = zero_unused_rows;
-  run_gemm(GroupedGemm(args.problem, call.gpu(), current_overrides()), args, a, call);
+  multiply(operands, problem, GroupedGemm(problem, call.gpu(), current_overrides()), args, call);
+}
+
+std::tuple<Tensor, Tensor> gated_gemm(const Tensor& a, const Tensor& a_scale, const Tensor& b,
+                                      const Tensor& b_scale, const OptionalTensor& bias, const Name& recipe,
+                                      bool fast_accum, ScalarType dtype, const OptionalTensor& offs,
+                                      const OptionalTensor& sizes, const Name& activation,
+                                      const MaybeName& gate, double alpha, std::optional<double> limit,
+                                      double up_bias) {
+  const OptionalTensor none;
+  const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias, none};
+  const Problem problem = operands.check(recipe, fast_accum, dtype, std::nullopt);
+  if (support(a).gemm != Architecture::kSm90 || problem.m == 0) {
+    return call_portable<Tensor, Tensor>("_gated_gemm", a, a_scale, b, b_scale, bias, recipe, fast_accum,
+                                         dtype, offs, sizes, activation, gate, alpha, limit, up_bias);
+  }
+  const CudaCall call(a);
+  const ActivationOptions options{activation, gate, alpha, limit, up_bias};
+  GemmArgs args{};
+  args.activation = activation_named("_gated_gemm", options);
+  args.out_dtype = dtype_of(dtype);
+  const GroupedGemm gemm(problem, call.gpu(), current_overrides(), {false, 0, args.activation.gate});
+  if (!gemm.gates()) {
+    const Tensor hidden = empty_dense(a, leading_sizes(a, 1, {problem.n}), dtype);
+    args.out = {hidden.data_ptr(), problem.n};
+    multiply(operands, problem, gemm, args, call);
+    return quantize_gated(hidden, offs, sizes, activation, gate, alpha, limit, up_bias);
+  }
+  const Tensor data = empty_fp8(a, leading_sizes(a, 1, {problem.n / 2}));
+  const Tensor scale = empty_scales(data, format_of(FormatId::kFp8Block));
+  args.out = {data.data_ptr(), round_up(problem.n / 2, kVectorBytes)};
+  args.out_scale = view_row_scales(scale, true);
+  multiply(operands, problem, gemm, args, call);
+  return {data, scale};
 }
 
 void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
@@ -143,6 +182,7 @@ void run_gemm(const GroupedGemm& gemm, const GemmArgs& args, const Tensor& like,
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+  library.impl("_gated_gemm", TORCH_BOX(&gated_gemm));
   library.impl("_wgrad_gemm", TORCH_BOX(&wgrad_gemm));
 }
 

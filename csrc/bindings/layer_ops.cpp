@@ -1,12 +1,12 @@
 // The whole expert layer as one operator: dispatch, up GEMM, activation, down GEMM and combine. It has the
 // bits of those steps' own operators, but takes less host time, may gather in the up GEMM, and never touches
 // unused rows. Training calls its first two steps alone.
-#include <utility>
-
+#include "bindings/decode.h"
 #include "bindings/operands.h"
 #include "bindings/routing.h"
+#include "bindings/workspace.h"
 #include "core/sm90/variants.h"
-#include "runtime/one_token.h"
+#include "kernels/moe/few_tokens/few_tokens.h"
 #include "runtime/quantize.h"
 
 namespace g8::bindings {
@@ -16,64 +16,6 @@ namespace {
 constexpr int kMaxReadGroups = 512;
 
 constexpr int kRowOverhead = 256;  // bytes of routing and padding
-
-// Scratch memory, which goes back to torch's allocator once its owner ends.
-struct Scratch {
-  OptionalTensor owner;
-  uint8_t* data;
-};
-
-// Each allocation costs over a microsecond of host time, so a small layer carves its scratch out of one.
-class Workspace {
- public:
-  Workspace(const Tensor& like, int64_t likely_bytes) : like_(like) {
-    if (likely_bytes <= kMaxSharedBytes) shared_ = take(likely_bytes), room_ = likely_bytes;
-  }
-
-  Scratch take(int64_t bytes) {
-    bytes = round_up(bytes, kAlignment);
-    if (bytes > room_) {
-      const Tensor owner = empty_dense(like_, {bytes}, ScalarType::Byte);
-      return {owner, static_cast<uint8_t*>(owner.data_ptr())};
-    }
-    room_ -= bytes;
-    return {std::nullopt, std::exchange(shared_.data, shared_.data + bytes)};
-  }
-
-  static constexpr int kAlignment = 256;
-
- private:
-  static constexpr int kMaxSharedBytes = 1 << 20;
-
-  const Tensor& like_;
-  Scratch shared_{};
-  int64_t room_ = 0;
-};
-
-// Quantized rows and their scales, in one allocation.
-class Fp8Rows {
- public:
-  Fp8Rows(Workspace& workspace, const Format& format, int64_t data_rows, int64_t scale_rows, int64_t columns)
-      : layout_(scale_layout(format, scale_rows, columns)),
-        row_stride_(round_up(columns, kVectorBytes)),
-        data_bytes_(data_rows * row_stride_),
-        scratch_(workspace.take(data_bytes_ + layout_.bytes)) {}
-
-  OutputView data() const { return {scratch_.data, row_stride_}; }
-  OutputFactors scale() const {
-    return {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
-  }
-
-  void feed(GemmArgs& args) const {
-    args.x = {scratch_.data, row_stride_};
-    args.x_scale = {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
-  }
-
- private:
-  ScaleLayout layout_;
-  int64_t row_stride_, data_bytes_;
-  Scratch scratch_;
-};
 
 struct Projection {
   const Tensor &w, &scale;
@@ -98,11 +40,11 @@ struct GemmOptions {
 
   // One GEMM, less its x, its groups and where its output is.
   GemmArgs gemm_args(const Projection& projection, const Format& format, int rows, int likely_unused_rows,
-                     int64_t k, ScalarType dtype, const Tensor& x) const {
+                     int64_t k, ScalarType dtype, const Tensor& x, bool is_mixed = false) const {
     GemmArgs args{};
     args.problem = check_layer_gemm({rows, k, format, describe(projection.w), describe(projection.scale),
-                                     describe(projection.bias), gemm_recipe(), fast_accum, dtype_of(dtype),
-                                     dtype_name(dtype), x.get_device_index()});
+                                     describe(projection.bias), is_mixed ? kMixedRecipe : gemm_recipe(),
+                                     fast_accum, dtype_of(dtype), dtype_name(dtype), x.get_device_index()});
     args.problem.likely_unused_rows = likely_unused_rows;
     args.out.row_stride = args.problem.n;
     args.out_dtype = dtype_of(dtype);
@@ -110,19 +52,29 @@ struct GemmOptions {
   }
 };
 
-// Dispatches the tokens and multiplies their rows, gathering in the GEMM where that pays. `args` has its
-// groups and weights, and `find_output` gives the output's address once the rows have theirs.
-template <class FindOutput>
-void multiply_tokens(const Tensor& x, const OptionalTensor& x_scale, const Format& format,
-                     DispatchArgs& dispatching, GemmArgs& args, const Overrides& overrides,
-                     Workspace& workspace, const CudaCall& call, FindOutput find_output) {
+// For the GEMM that the tokens go to, which may gather them.
+GroupedGemm plan_for_tokens(const DispatchArgs& dispatching, const GemmArgs& args, GateLayout gate,
+                            const Gpu& gpu, const Overrides& overrides) {
+  const bool may_gather = !dispatching.weights && dispatching.tokens.x.row_stride <= UINT32_MAX;
+  return {args.problem, gpu, overrides, {true, may_gather ? dispatching.tokens.groups.rows : 0, gate}};
+}
+
+// Dispatches the tokens and multiplies their rows. `args` has its groups and weights, and `set_output` gives
+// it its output once the rows have their memory.
+template <class SetOutput>
+void multiply_tokens(const GroupedGemm& gemm, const Tensor& x, const OptionalTensor& x_scale,
+                     const Format& format, DispatchArgs dispatching, GemmArgs& args, Workspace& workspace,
+                     const CudaCall& call, SetOutput set_output) {
   const int count = x.size(0), slots = args.problem.m;
-  const int64_t hidden = x.size(1), x_bytes = count * std::max(dispatching.tokens.x.row_stride, hidden);
-  const bool may_gather = !dispatching.weights && x_bytes < kMaxGatheredBytes;
-  const GroupedGemm gemm(args.problem, call.gpu(), overrides, {true, may_gather ? count : 0});
-  const bool gathers_x = gemm.gathers() && x_scale;
-  const int data_rows = gemm.gathers() ? count : slots;
-  const Fp8Rows rows(workspace, format, gathers_x ? 0 : data_rows, slots, hidden);
+  const bool gathers_scales = gemm.gathers() && format.has_blocks();
+  const int gathered_rows = x_scale ? 0 : count;  // a quantized x is read as it lies
+  const Fp8Rows rows(workspace, format, gemm.gathers() ? gathered_rows : slots,
+                     gathers_scales ? gathered_rows : slots, x.size(1), gathers_scales);
+  rows.feed(args);
+  if (x_scale && gemm.gathers()) args.x = dispatching.tokens.x;
+  if (x_scale && gathers_scales) args.x_scale = std::exchange(dispatching.x_scale, {});
+  if (x_scale && x_scale->dim() == 0) args.x_scale = {x_scale->data_ptr()};
+
   dispatching.keeps_token_order = gemm.gathers();
   dispatching.tokens.data = rows.data();
   dispatching.tokens.scale = rows.scale();
@@ -130,12 +82,9 @@ void multiply_tokens(const Tensor& x, const OptionalTensor& x_scale, const Forma
   dispatching.next_group_bytes = args.w.row_stride * (args.problem.n - 1);
   dispatch(dispatching, call.stream());
 
-  rows.feed(args);
-  if (gathers_x) args.x = dispatching.tokens.x;
-  if (x_scale && x_scale->dim() == 0) args.x_scale = {x_scale->data_ptr()};
   args.picks = dispatching.picks;
   args.slot_of_row = dispatching.routing.slot_of_row;
-  args.out.data = find_output();
+  set_output();
   run_gemm(gemm, args, x, call);
 }
 
@@ -174,26 +123,8 @@ struct Layer : GemmOptions {
   Tensor run(const OptionalTensor& out, ScalarType out_dtype) const;
 };
 
-one_token::Projection weights_of(const GemmArgs& gemm) {
-  return {gemm.w, gemm.w_scale, gemm.bias, gemm.bias_dtype, gemm.problem.k};
-}
-
-// Writes straight into `out`, unless that is strided or might overlap the token, which a late block still
-// reads.
-Tensor run_one_token(const OneTokenLayer& layer, one_token::Args args, const Tensor& x,
-                     const OptionalTensor& out, ScalarType out_dtype, const CudaCall& call) {
-  const int64_t hidden = x.size(1);
-  const auto address = [](const void* data) { return reinterpret_cast<intptr_t>(data); };
-  const intptr_t gap = out ? address(out->data_ptr()) - address(args.token.x.data) : 0;
-  const bool is_direct =
-      out && has_plain_rows(*out) &&
-      (gap >= hidden * int64_t(x.element_size()) || -gap >= hidden * int64_t(out->element_size()));
-  const Tensor result = is_direct ? *out : empty_dense(x, {1, hidden}, out_dtype);
-  args.out = result.data_ptr();
-  layer.run(args, call.stream());
-  if (!out || is_direct) return result;
-  Tensor target = *out;
-  return torch::stable::copy_(target, result);
+decode::Projection weights_of(const GemmArgs& gemm) {
+  return {gemm.w, gemm.w_scale, gemm.bias, gemm.bias_dtype, gemm.problem.k, gemm.problem.scaling};
 }
 
 Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
@@ -210,7 +141,13 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const int64_t up_sizes[] = {room, up_args.problem.n};
   const TensorInfo up_info{up_sizes, 2, up_args.out_dtype, dtype_name(dtype), x.get_device_index()};
   const Quantization job = check_quantize({up_info, false, recipe, activation, rounding, fold});
-  GemmArgs down_args = gemm_args(down, job.result_format(), room, dropped, job.columns, dtype, x);
+  // As gates_into_blocks() in the package's _moe/gating.py has it.
+  const bool is_rowwise = &recipe_named("moe", recipe) == &recipe_of(RecipeId::kRowwise);
+  const bool has_blocks = job.activation.is_gated() && call.gpu().architecture == Architecture::kSm90 &&
+                          (is_rowwise || job.format.id == FormatId::kFp8Block);
+  const Format& inner_format = has_blocks ? format_of(FormatId::kFp8Block) : job.result_format();
+  GemmArgs down_args =
+      gemm_args(down, inner_format, room, dropped, job.columns, dtype, x, has_blocks && is_rowwise);
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
   down_args.problem.has_row_weights = weighs_in_gemm();
@@ -221,27 +158,23 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
 
   DispatchArgs dispatching = tokens.dispatch_args();
   const Overrides asked = current_overrides();
-  if (count == 1 && !condition && !asked.tile && !asked.sm_limit) {
-    one_token::Args args{picks.route_args().picks,
-                         up_args.problem.groups,
-                         weights->data_ptr(),
-                         dtype_of(weights->scalar_type()),
-                         weight_input,
-                         dispatching.tokens,
-                         dispatching.x_scale,
-                         weights_of(up_args),
-                         weights_of(down_args),
-                         up_args.problem.scaling,
-                         job.activation,
-                         fold,
-                         job.floor,
-                         job.format.id == FormatId::kFp8Tensor,
-                         dtype_of(dtype),
-                         nullptr,
-                         dtype_of(out_dtype)};
-    if (x_scale) args.x_scale.data = x_scale->data_ptr();
-    if (const auto layer = OneTokenLayer::plan(args, call.gpu(), x.get_device_index(), call.stream()))
-      return run_one_token(*layer, args, x, out, out_dtype, call);
+  if (count <= few_tokens::kMaxTokens && !condition && !asked.tile && !asked.sm_limit) {
+    decode::Layer layer{picks.route_args().picks,
+                        up_args.problem.groups,
+                        weights->data_ptr(),
+                        dtype_of(weights->scalar_type()),
+                        weight_input,
+                        dispatching.tokens,
+                        dispatching.x_scale,
+                        weights_of(up_args),
+                        weights_of(down_args),
+                        job.activation,
+                        fold,
+                        job.floor,
+                        job.format.id == FormatId::kFp8Tensor,
+                        dtype_of(dtype)};
+    if (x_scale) layer.x_scale.data = x_scale->data_ptr();
+    if (const OptionalTensor result = run_decoding(layer, x, *weights, out, out_dtype, call)) return *result;
   }
   const Overrides overrides = sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), asked);
 
@@ -271,27 +204,36 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   if (slots <= kMaxSelfRoutedSlots && routing.groups > kMaxReadGroups) down_args.expert_ids = routing.picks;
 
   // Each step's input is freed before the step after it allocates.
+  const GroupedGemm up_gemm = plan_for_tokens(
+      dispatching, up_args, has_blocks ? job.activation.gate : GateLayout::kNone, call.gpu(), overrides);
   Scratch up_out{};
-  multiply_tokens(x, x_scale, tokens.format(), dispatching, up_args, overrides, workspace, call, [&] {
-    return (up_out = workspace.take(room * up_args.out.row_stride * element_bytes)).data;
+  std::optional<Fp8Rows> inner;
+  multiply_tokens(up_gemm, x, x_scale, tokens.format(), dispatching, up_args, workspace, call, [&] {
+    if (up_gemm.gates()) {
+      inner.emplace(workspace, inner_format, room, room, job.columns);
+      up_args.activation = job.activation, up_args.out = inner->data(), up_args.out_scale = inner->scale();
+    } else {
+      up_args.out.data = (up_out = workspace.take(room * up_args.out.row_stride * element_bytes)).data;
+    }
   });
 
-  Scratch down_out{};
-  {
-    const Fp8Rows rows(workspace, job.result_format(), room, room, job.columns);
+  if (!inner) {
+    inner.emplace(workspace, inner_format, room, room, job.columns);
     QuantizeArgs activating =
         quantizer_args({up_args.out.data, up_args.out.row_stride}, up_args.out_dtype, job);
     activating.groups = groups;
-    activating.data = rows.data();
-    activating.scale = rows.scale();
-    run_quantizer(activating, job.format.id, fold, call.gpu(), call.stream());
+    activating.data = inner->data();
+    activating.scale = inner->scale();
+    has_blocks ? quantize_gated_blocks(activating, call.stream())
+               : run_quantizer(activating, job.format.id, fold, call.gpu(), call.stream());
     up_out = {};
-
-    rows.feed(down_args);
-    down_out = workspace.take(room * down_args.out.row_stride * element_bytes);
-    down_args.out.data = down_out.data;
-    run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides, {true}), down_args, x, call);
   }
+
+  inner->feed(down_args);
+  const Scratch down_out = workspace.take(room * down_args.out.row_stride * element_bytes);
+  down_args.out.data = down_out.data;
+  run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides, {true}), down_args, x, call);
+  inner.reset();
 
   const GatherArgs combining{{down_args.out.data, down_args.out.row_stride},
                              down_args.out_dtype,
@@ -377,8 +319,10 @@ Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const 
   DispatchArgs dispatching = tokens.dispatch_args(row_of_slot);
   dispatching.routing.slot_of_row = static_cast<int*>(slot_of_row.data_ptr());
   Workspace workspace(x, INT64_MAX);
-  multiply_tokens(x, x_scale, tokens.format(), dispatching, args, current_overrides(), workspace, call,
-                  [&] { return out.data_ptr(); });
+  const GroupedGemm gemm =
+      plan_for_tokens(dispatching, args, GateLayout::kNone, call.gpu(), current_overrides());
+  multiply_tokens(gemm, x, x_scale, tokens.format(), dispatching, args, workspace, call,
+                  [&] { args.out.data = out.data_ptr(); });
   return out;
 }
 

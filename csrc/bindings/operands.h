@@ -14,4 +14,10 @@ namespace g8::bindings {
 // Allocates any scratch on `like`'s device.
 void run_gemm(const GroupedGemm& gemm, const GemmArgs& args, const Tensor& like, const CudaCall& call);
 
+// The operator _quantize_gated.
+std::tuple<Tensor, Tensor> quantize_gated(const Tensor& hidden, const OptionalTensor& offs,
+                                          const OptionalTensor& sizes, const Name& activation,
+                                          const MaybeName& gate, double alpha, std::optional<double> limit,
+                                          double up_bias);
+
 }  // namespace g8::bindings

@@ -1,5 +1,5 @@
 // The CUDA kernels of the quantizer operators.
-#include "bindings/tensors.h"
+#include "bindings/operands.h"
 #include "runtime/quantize.h"
 
 namespace g8::bindings {
@@ -8,7 +8,7 @@ namespace {
 using Quantized = std::tuple<Tensor, Tensor>;
 
 Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization& job,
-              const OptionalTensor& amax_limit_tensor, const GroupsView& groups) {
+              const OptionalTensor& amax_limit_tensor, const GroupsView& groups, bool rounds_gate = false) {
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input);
   const Tensor data = empty_data(x, leading_sizes(x, 1, {job.columns}), job.format);
@@ -18,7 +18,8 @@ Quantized run(const Tensor& input, const QuantizeCall& call, const Quantization&
   args.amax_limit_tensor =
       amax_limit_tensor ? static_cast<const float*>(amax_limit_tensor->data_ptr()) : nullptr;
   args.groups = groups;
-  run_quantizer(args, job.format.id, job.fold, cuda.gpu(), cuda.stream());
+  rounds_gate ? quantize_gated_blocks(args, cuda.stream())
+              : run_quantizer(args, job.format.id, job.fold, cuda.gpu(), cuda.stream());
   return {data, scale};
 }
 
@@ -80,7 +81,24 @@ Quantized quantize(const Tensor& x, const Name& recipe, const MaybeName& activat
 
 }  // namespace
 
+Quantized quantize_gated(const Tensor& hidden, const OptionalTensor& offs, const OptionalTensor& sizes,
+                         const Name& activation, const MaybeName& gate, double alpha,
+                         std::optional<double> limit, double up_bias) {
+  QuantizeCall call{describe(hidden),
+                    false,
+                    recipe_of(RecipeId::kBlockwise).name,
+                    {activation, gate, alpha, limit, up_bias}};
+  call.offs = describe(offs), call.sizes = describe(sizes);
+  const Quantization job = check_quantize(call);
+  if (!has_kernels(hidden))
+    return call_portable<Tensor, Tensor>("_quantize_gated", hidden, offs, sizes, activation, gate, alpha,
+                                         limit, up_bias);
+  return run(hidden, call, job, std::nullopt, view_groups(job.grouping, job.groups, job.rows, offs, sizes),
+             true);
+}
+
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
+  library.impl("_quantize_gated", TORCH_BOX(&quantize_gated));
   library.impl("quantize", TORCH_BOX(&quantize));
   library.impl("quantize_weight", TORCH_BOX(&quantize_weight));
   library.impl("fold", TORCH_BOX(&fold));

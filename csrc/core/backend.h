@@ -1,6 +1,7 @@
 // What the planner asks of each architecture.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "core/planner.h"
@@ -18,6 +19,13 @@ class Ranking {
   void add(const Choice& choice, double cost) { entries_.at(count_++) = {choice, cost}; }
   Entry* begin() { return entries_.data(); }
   Entry* end() { return entries_.data() + count_; }
+
+  // Null if there are none.
+  Entry* cheapest() {
+    return count_ ? std::min_element(begin(), end(),
+                                     [](const Entry& a, const Entry& b) { return a.cost < b.cost; })
+                  : nullptr;
+  }
 
  private:
   std::array<Entry, 32> entries_;

@@ -181,7 +181,7 @@ Problem check_gemm(const GemmCall& call) {
   const char* function = "grouped_gemm";
   const TensorInfo &a = call.a, &b = call.b;
   const Checker check(function, "a", a);
-  const Recipe& recipe = recipe_named(function, call.recipe);
+  const Recipe& recipe = gemm_recipe_named(function, call.recipe);
   check.typed("a", a, recipe.activations.element);
   check.typed("b", b, recipe.weights.element);
   if (a.dims != 2 && a.dims != 3) refuse(function, "a must be [M, K] or [G, C, K], got shape ", text(a));

@@ -23,12 +23,18 @@ enum class Scaling {
   kRowPrecise,  // one scale a row; the tensor cores' sum moves into float32 every 128 of K
   kRowFast,     // one scale a row; the whole sum stays in the tensor cores
   kBlock128,    // float32 scales for each 128 of K
+  kMixed,       // those for x, and one scale for each row of the weights
   kMx,          // e8m0 scales for each 32 of K
   kMxfp4,       // the same for 4-bit weights, and one scale for each row of x
 };
 
 constexpr bool is_row_scaled(Scaling scaling) {
   return scaling == Scaling::kRowPrecise || scaling == Scaling::kRowFast;
+}
+
+// Whether x has a float32 scale for each 128 of K.
+G8_HOST_DEVICE constexpr bool has_token_blocks(Scaling scaling) {
+  return scaling == Scaling::kBlock128 || scaling == Scaling::kMixed;
 }
 
 G8_HOST_DEVICE constexpr int weights_per_byte(Scaling scaling) { return scaling == Scaling::kMxfp4 ? 2 : 1; }
@@ -81,6 +87,11 @@ inline constexpr Recipe kRecipes[] = {
 };
 
 constexpr const Recipe& recipe_of(RecipeId id) { return kRecipes[static_cast<int>(id)]; }
+
+// Under rowwise, an expert layer's gate writes blocks. This is then its down GEMM's, and no recipe of a
+// user's.
+inline constexpr Recipe kMixedRecipe{"_mixed", format_of(FormatId::kFp8Block), format_of(FormatId::kFp8Row),
+                                     Scaling::kMixed};
 
 inline constexpr int kBlockwiseBlock = format_of(FormatId::kFp8Block).block_columns;
 inline constexpr int kMxBlock = format_of(FormatId::kMxfp8).block_columns;

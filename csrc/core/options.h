@@ -13,6 +13,8 @@ namespace g8 {
 using OptionalName = std::optional<std::string_view>;
 
 const Recipe& recipe_named(const char* function, std::string_view name);
+// The same, or kMixedRecipe.
+const Recipe& gemm_recipe_named(const char* function, std::string_view name);
 Scaling scaling_for(const char* function, const Recipe& recipe, bool fast_accum);
 
 // Without `gate`, `name` is a whole activation's. With it, `name` is the function that the gate goes through.

@@ -44,9 +44,8 @@ std::optional<Plan> cheapest_plan(const Problem& problem, const Gpu& gpu, int sm
   Ranking ranking;
   rank(problem, gpu, sm_count, only, ranking);
   while (true) {
-    Ranking::Entry* best = std::min_element(ranking.begin(), ranking.end(),
-                                            [](const auto& a, const auto& b) { return a.cost < b.cost; });
-    if (best == ranking.end() || best->cost == kDoesNotFit) return std::nullopt;
+    Ranking::Entry* best = ranking.cheapest();
+    if (!best || best->cost == kDoesNotFit) return std::nullopt;
     if (const std::optional<Plan> plan = lay_out(problem, gpu, sm_count, best->choice)) return plan;
     best->cost = kDoesNotFit;
   }
@@ -97,7 +96,7 @@ TileId tile_named(std::string_view name) {
 
 bool is_valid(const Choice& choice, const Problem& problem) {
   const int step = token_step(choice.tile, problem);
-  return step && choice.tokens > 0 && choice.tokens <= kTiles[choice.tile].tokens &&
+  return step && choice.tokens > 0 && choice.tokens <= kTiles[choice.tile].cluster_tokens() &&
          choice.tokens % step == 0;
 }
 
@@ -124,7 +123,7 @@ Plan make_plan(const Problem& problem, const Gpu& gpu, const Overrides& override
     const TileConfig& tile = kTiles[*forced];
     if (!is_valid({*forced, overrides.tokens}, problem)) {
       refuse("override", "tokens must be a multiple of ", token_step(*forced, problem), " up to ",
-             tile.tokens, " for ", tile.name, " in this call, got ", overrides.tokens);
+             tile.cluster_tokens(), " for ", tile.name, " in this call, got ", overrides.tokens);
     }
     plan = lay_out(problem, gpu, sm_count, {*forced, overrides.tokens});
   } else {

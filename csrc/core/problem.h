@@ -38,6 +38,12 @@ enum class TokenLoader {
   kGather,   // each from the token that an index names
 };
 
+// What becomes of a tile's sums.
+enum class Epilogue {
+  kStore,  // they are the result
+  kGate,   // they are gate and up. The result is half as wide, in FP8 with a scale for each 128
+};
+
 struct Problem {
   int m;  // rows of all groups together, unused ones included
   int n;
@@ -50,6 +56,7 @@ struct Problem {
   TokenLoader token_loader = TokenLoader::kTma;
   int likely_unused_rows = 0;    // a hint for planning
   bool has_row_weights = false;  // each row of the result is multiplied by its own, before it is rounded
+  Epilogue epilogue = Epilogue::kStore;
 
   G8_HOST_DEVICE constexpr bool is_wgrad() const { return kind == GemmKind::kWgrad; }
   constexpr int weight_row_bytes() const { return k / weights_per_byte(scaling); }

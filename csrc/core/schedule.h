@@ -48,12 +48,13 @@ struct alignas(16) GroupExtent {
 
 struct Tile {
   int group;
-  int row;           // first row of x and of the output
-  int rows;          // all within the group
-  int feature;       // first weight row of the cluster
-  bool evict_first;  // its weights are read once, so they should leave L2 first
-  int first_k = 0;   // the run of K that it sums over, which the kernel fills in
-  int k = 0;         // -1 for a weight gradient whose groups are not valid
+  int row;            // first row of x and of the output
+  int rows;           // all within the group
+  int feature;        // first weight row of the cluster
+  bool evict_first;   // its weights are read once, so they should leave L2 first
+  int first_k = 0;    // the run of K that it sums over, which the kernel fills in
+  int k = 0;          // -1 for a weight gradient whose groups are not valid
+  int most_rows = 0;  // of any block in a cluster that divides its tokens. The kernel fills that in too
 };
 
 // A table's units are token tiles here. Work runs group by group; within a group, a band of weights

@@ -11,7 +11,7 @@ namespace {
 
 // The GPU's name comes last, so that a search compares it least.
 template <class Name>
-using Key = std::tuple<int64_t, int, int, int, Layout, Scaling, Name>;
+using Key = std::tuple<int64_t, int, int, int, Layout, Scaling, Epilogue, Name>;
 using Table = std::map<Key<std::string>, Choice, std::less<>>;
 
 std::shared_mutex table_mutex;
@@ -25,7 +25,9 @@ Key<Name> key_of(const Name& gpu, const Problem& problem) {
           problem.is_wgrad() ? problem.m : problem.k,
           problem.groups,
           layout_of(problem),
-          problem.scaling,
+          problem.scaling == Scaling::kMixed ? Scaling::kBlock128
+                                             : problem.scaling,  // they share their mainloops
+          problem.epilogue,
           gpu};
 }
 

@@ -27,8 +27,8 @@ void run_sm90(GemmArgs args, const Plan& plan, void* scratch, cudaStream_t strea
   using namespace sm90;
   // In the order of kKernels.
   static constexpr void (*kLaunchers[])(const GemmArgs&, const Plan&, cudaStream_t) = {
-#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader) \
-  launch_gemm<tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader>,
+#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader, epilogue) \
+  launch_gemm<tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader, Epilogue::epilogue>,
 #include "core/kernels.def"
   };
   if (expands_tokens(plan)) {
@@ -72,9 +72,11 @@ void run_wgrad_gemm_bf16(const FloatRows& a, const FloatRows& b, const GroupExte
 #endif
 }
 
-GroupedGemm::GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides,
-                         const LayerFacts& layer)
+GroupedGemm::GroupedGemm(Problem problem, const Gpu& gpu, const Overrides& overrides, const LayerFacts& layer)
     : plan_(make_plan(problem, gpu, overrides)) {
+  if (layer.gate != GateLayout::kNone)
+    plan_ = sm90::gating_plan(problem, layer.gate, plan_, gpu, overrides).value_or(plan_);
+  if (gates()) problem.epilogue = Epilogue::kGate;
   if (layer.has_final_weights) plan_ = sm90::preloading_plan(problem, plan_);
   if (layer.tokens > 0)
     plan_ = sm90::gathering_plan(problem, layer.tokens, plan_, gpu, overrides).value_or(plan_);

@@ -8,17 +8,21 @@ namespace g8 {
 
 // What an expert layer knows about its GEMMs, which may get them a faster kernel.
 struct LayerFacts {
-  bool has_final_weights = false;  // no kernel that PDL lets the GEMM overlap writes them
-  int tokens = 0;                  // that the problem's rows are copies of, or 0 if they are not
+  bool has_final_weights = false;       // no kernel that PDL lets the GEMM overlap writes them
+  int tokens = 0;                       // that the problem's rows are copies of, or 0 if they are not
+  GateLayout gate = GateLayout::kNone;  // that the result goes through, if that is then quantized by
+                                        // quantize_gated_blocks()
 };
 
 class GroupedGemm {
  public:
-  GroupedGemm(const Problem& problem, const Gpu& gpu, const Overrides& overrides,
-              const LayerFacts& layer = {});
+  GroupedGemm(Problem problem, const Gpu& gpu, const Overrides& overrides, const LayerFacts& layer = {});
 
   // Whether run() wants x in token order, with GemmArgs::slot_of_row.
   bool gathers() const { return plan_.kernel && plan_.kernel->token_loader == TokenLoader::kGather; }
+
+  // Whether run() does that too, with GemmArgs::activation and out_scale.
+  bool gates() const { return plan_.kernel && plan_.kernel->epilogue == Epilogue::kGate; }
 
   // Device memory that run() needs beside its arguments. On Hopper it is usually 0.
   int64_t scratch_bytes(const GemmArgs& args) const;

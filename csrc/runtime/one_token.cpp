@@ -82,11 +82,11 @@ class Exchanges {
 
 }  // namespace
 
-std::optional<OneTokenLayer> OneTokenLayer::plan(const one_token::Args& args, const Gpu& gpu, int device,
+std::optional<OneTokenLayer> OneTokenLayer::plan(const decode::Layer& layer, const Gpu& gpu, int device,
                                                  cudaStream_t stream) {
 #ifdef G8_HAS_SM90
   const std::optional<one_token::Layout> layout =
-      gpu.architecture == Architecture::kSm90 ? one_token::lay_out(args, gpu) : std::nullopt;
+      gpu.architecture == Architecture::kSm90 ? one_token::lay_out(layer, gpu) : std::nullopt;
 #else
   const std::optional<one_token::Layout> layout;
 #endif
@@ -95,9 +95,9 @@ std::optional<OneTokenLayer> OneTokenLayer::plan(const one_token::Args& args, co
   return OneTokenLayer(*layout, *exchange);
 }
 
-void OneTokenLayer::run(const one_token::Args& args, cudaStream_t stream) const {
+void OneTokenLayer::run(const decode::Layer& layer, void* out, Dtype out_dtype, cudaStream_t stream) const {
 #ifdef G8_HAS_SM90
-  one_token::launch_layer(args, layout_, exchange_, stream);
+  one_token::launch_layer(layer, layout_, exchange_, out, out_dtype, stream);
 #endif
 }
 

@@ -7,12 +7,11 @@ namespace g8 {
 
 class OneTokenLayer {
  public:
-  // Null if the five kernels must run: this one does not serve the layer, or no exchange is free. It does not
-  // read where the result goes.
-  static std::optional<OneTokenLayer> plan(const one_token::Args& args, const Gpu& gpu, int device,
+  // Null if the five kernels must run: this one does not serve the layer, or no exchange is free.
+  static std::optional<OneTokenLayer> plan(const decode::Layer& layer, const Gpu& gpu, int device,
                                            cudaStream_t stream);
 
-  void run(const one_token::Args& args, cudaStream_t stream) const;
+  void run(const decode::Layer& layer, void* out, Dtype out_dtype, cudaStream_t stream) const;
 
  private:
   OneTokenLayer(const one_token::Layout& layout, int exchange) : layout_(layout), exchange_(exchange) {}

@@ -34,8 +34,8 @@ def fitted(k, recipe):
 
 def draw_override(rng):
     config = rng.choice([None, *g8.configs()])
-    is_wide = config is not None and config.startswith("sm90_128")
-    tokens = rng.choice([None, None, 64, 128, 192, 256]) if is_wide else None
+    cuts = {"sm90_128": [64, 128, 192, 256], "sm90_256": [128, 256]}.get((config or "")[:8], [])
+    tokens = rng.choice([None, None, *cuts])
     return {"config": config, "sm_limit": rng.choice([None, None, None, 2, 5, 40]), "tokens": tokens}
 
 

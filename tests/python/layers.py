@@ -33,6 +33,12 @@ def biases(w_up, w_down):
     return {"bias_up": torch.randn_like(w_up[..., 0]), "bias_down": torch.randn_like(w_down[..., 0])}
 
 
+def gates_into_blocks(recipe, activation, device):
+    """Whether the down GEMM's input is rounded to bfloat16 and then has a scale for each 128, as docs/layer.md says."""
+    is_gated = isinstance(activation, g8.Gate) or activation in ("swiglu", "geglu", "gpt_oss")
+    return is_gated and recipe.name in ("rowwise", "blockwise") and g8.backend(device) in ("sm90", "portable")
+
+
 def _by_group(rows, w, sizes):
     return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(sizes), w, strict=True)])
 
@@ -67,7 +73,8 @@ class _QuantizedLayer(torch.autograd.Function):
     def forward(ctx, rows, weights, w_up, w_down, bias_up, bias_down, sizes, recipe, activation, hidden_dtype):
         hidden = _biased(_by_group(rounded(rows, recipe), rounded(w_up, recipe, True), sizes), bias_up, sizes)
         hidden = hidden.to(hidden_dtype).double()
-        a = rounded(activated(hidden, activation), recipe)
+        a, in_blocks = activated(hidden, activation), gates_into_blocks(recipe, activation, rows.device)
+        a = rounded(a.bfloat16(), g8.Recipe("blockwise")) if in_blocks else rounded(a, recipe)
         ctx.values = rows, weights, w_up, w_down, bias_down, hidden, sizes, recipe, activation
         return _biased(_by_group(a, rounded(w_down, recipe, True), sizes), bias_down, sizes) * weights
 

@@ -5,6 +5,7 @@
 
 #include "core/sm90/cost_model.h"
 
+extern "C" int g8_trial[16];
 namespace g8::sm90 {
 namespace {
 
@@ -16,20 +17,23 @@ constexpr double kMinMaskedClusterBytes = 200e6;
 constexpr int kMaxScalings = 8, kMaxLoaders = 4;
 
 // Where a tile's kernel for a kind of problem is in the index.
-constexpr int key_of(TileId tile, GemmKind kind, TokenLoader token_loader, Scaling scaling) {
-  return ((tile * 2 + int(kind)) * kMaxLoaders + int(token_loader)) * kMaxScalings + int(scaling);
+constexpr int key_of(TileId tile, GemmKind kind, Epilogue epilogue, TokenLoader token_loader,
+                     Scaling scaling) {
+  return (((tile * 2 + int(kind)) * 2 + int(epilogue)) * kMaxLoaders + int(token_loader)) * kMaxScalings +
+         int(scaling);
 }
 
 constexpr auto kKernelIndex = [] {
-  std::array<const Kernel*, kTileCount * 2 * kMaxLoaders * kMaxScalings> index{};
+  std::array<const Kernel*, kTileCount * 2 * 2 * kMaxLoaders * kMaxScalings> index{};
   for (const Kernel& kernel : kKernels)
-    index[key_of(kernel.tile_id, kernel.kind, kernel.token_loader, kernel.mainloop().scaling)] = &kernel;
+    index[key_of(kernel.tile_id, kernel.kind, kernel.epilogue, kernel.token_loader,
+                 kernel.mainloop().scaling)] = &kernel;
   return index;
 }();
 
 int token_step(TileId tile, const Problem& problem) {
   const Kernel* kernel = find_kernel(tile, problem);
-  return kernel ? kernel->token_step() : 0;
+  return kernel ? kernel->cluster_token_step() : 0;
 }
 
 // The next smaller token count worth costing, or 0. Smaller tiles give a small problem enough of them for all
@@ -37,10 +41,10 @@ int token_step(TileId tile, const Problem& problem) {
 int next_cut(const Problem& problem, const Kernel& kernel, int tokens) {
   const TileConfig& tile = kernel.tile();
   if (tokens <= kMmaRows * tile.cluster) return 0;
-  const int step = kernel.token_step();
-  if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && tokens > tile.tokens * 3 / 4)
+  const int step = kernel.token_step(), most = tile.cluster_tokens();
+  if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && tokens > most * 3 / 4)
     return tokens - step;
-  return tokens > tile.tokens / 2 ? tile.tokens / 2 : tokens / 2;
+  return tokens > most / 2 ? most / 2 : tokens / 2;
 }
 
 // A cluster needs two free SMs side by side, which another stream's blocks may not leave. It also takes
@@ -59,8 +63,10 @@ void rank(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<Ti
     const TileId id = static_cast<TileId>(index);
     const Kernel* kernel = find_kernel(id, problem);
     if (!kernel || only.value_or(id) != id) continue;
+    if (!only && is_wide(kernel->tile()) && problem.epilogue == Epilogue::kStore) continue;  // TRIAL
     if (kernel->tile().cluster > 1 && !only && !may_cluster(problem, gpu, sm_count)) continue;
-    for (int tokens = kernel->tile().tokens; tokens > 0; tokens = next_cut(problem, *kernel, tokens))
+    for (int tokens = kernel->tile().cluster_tokens(); tokens > 0;
+         tokens = next_cut(problem, *kernel, tokens))
       ranking.add({id, tokens}, model.cycles(*kernel, tokens) + model.hot_expert_cycles(*kernel));
   }
 }
@@ -71,7 +77,8 @@ int evict_first_rows(const Problem& problem, const Kernel& kernel) {
   const bool splits_lines = kernel.stage().k / weights_per_byte(problem.scaling) < kLineBytes;
   if (problem.weight_row_bytes() % kLineBytes || (splits_lines && problem.scaling == Scaling::kMxfp4))
     return 0;
-  return kHalfOfL2Bytes / std::max(problem.k + int64_t{2} * problem.n, int64_t{1});
+  const int64_t out_bytes = problem.epilogue == Epilogue::kGate ? problem.n / 2 : int64_t{2} * problem.n;
+  return kHalfOfL2Bytes / std::max(problem.k + out_bytes, int64_t{1});
 }
 
 std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count, Choice choice) {
@@ -85,10 +92,11 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
       shared_layout(kernel, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
   if (resident_clusters == 0 || shared.stages < kMinStages) return std::nullopt;
 
-  const int features = tile.features * tile.cluster;
+  const int features = tile.cluster_features();
   const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  Schedule schedule{choice.tokens, kernel.token_step(),           slab_rows,
-                    features,      ceil_div(problem.n, features), kBandFeatures / features};
+  Schedule schedule{
+      choice.tokens, kernel.cluster_token_step(),   slab_rows,
+      features,      ceil_div(problem.n, features), (g8_trial[2] ? g8_trial[2] : kBandFeatures) / features};
   const int64_t groups_with_rows = std::min(problem.groups, problem.m);
   const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / choice.tokens;
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
@@ -104,7 +112,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 int index_of(const Kernel& kernel) { return &kernel - kKernels; }
 
 const Kernel* find_kernel(TileId tile, const Problem& problem) {
-  return kKernelIndex[key_of(tile, problem.kind, problem.token_loader, problem.scaling)];
+  return kKernelIndex[key_of(tile, problem.kind, problem.epilogue, problem.token_loader, problem.scaling)];
 }
 
 const Backend kBackend{token_step, rank, lay_out};

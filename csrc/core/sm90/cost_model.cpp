@@ -49,8 +49,10 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
       return is_wgrad   ? G8_CLUSTER_COSTS(row_wgrad)
              : is_small ? G8_COSTS(row_small)
                         : G8_CLUSTER_COSTS(row_large);
-    case MainloopId::kBlockScaled: return G8_COSTS(block_small);
-    case MainloopId::kBlockTokenRows: return G8_CLUSTER_COSTS(block_large);
+    case MainloopId::kBlockScaled:
+    case MainloopId::kMixedScaled: return G8_COSTS(block_small);
+    case MainloopId::kBlockTokenRows:
+    case MainloopId::kMixedTokenRows: return G8_CLUSTER_COSTS(block_large);
     case MainloopId::kBlockWgrad: return G8_CLUSTER_COSTS(block_wgrad);
     case MainloopId::kMxScaled: return G8_COSTS(mx_scaled);
     case MainloopId::kMxExpanded:
@@ -115,7 +117,7 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const TileConfig& tile = kernel.tile();
   const bool is_large = warpgroups(tile) > 1, is_clustered = tile.cluster > 1;
   const double m = rows_, n = problem_.n, k = problem_.k;
-  const double limit = tile_tokens, step = kernel.token_step();
+  const double limit = tile_tokens, step = kernel.cluster_token_step();
 
   const double per_group = tiles_per_group(limit);
   // A wgrad's cuts differ by a large step, and each SM takes many, so their mean counts and not the
@@ -124,15 +126,17 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
                         : spread_ == 0      ? ceiling(mean_rows_ / (per_group * step)) * step
                                             : std::clamp((mean_rows_ + step / 2) / per_group, step, limit);
   const double tiles =
-      active_groups_ * per_group * ceil_div(problem_.n, tile.features * tile.cluster) * tile.cluster;
+      active_groups_ * per_group * ceil_div(problem_.n, tile.cluster_features()) * tile.cluster;
 
   const MainloopCosts mainloop = mainloop_costs(costs_, kernel);
   const double multiply = std::sqrt(square(mainloop.slice) + square(mainloop.token * tokens));
   const bool is_misaligned =
       !problem_.is_wgrad() && !is_clustered && round_up(problem_.k, kVectorBytes) % kSectorBytes;
   const double weight_bytes = 1.0 / weights_per_byte(problem_.scaling);  // of one
+  // A block that has half of a cluster's tokens does the work of one that has half of its features.
+  const double features = double(tile.features) / tile.token_parts();
   const double load =
-      (tile.features * weight_bytes + tokens) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
+      (features * weight_bytes + tokens) * costs_.load_per_row * (is_misaligned ? kMisalignedLoads : 1);
   const double cluster_share = suits_a_cluster(problem_, mean_rows_) ? costs_.long_cluster : mainloop.cluster;
   const double slice = std::max(multiply, load) * (is_clustered ? cluster_share : 1);
   const double ends = mainloop.tile + costs_.store_per_token * tokens;
@@ -151,13 +155,19 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const double read = is_clustered ? costs_.cluster_dram : is_large ? costs_.large_dram : costs_.small_dram;
   const double write = costs_.write_dram + costs_.write_dram_per_token * tokens;
   const double passes = 1 + costs_.second_read * std::min(per_group - 1, 1.0);
+  const double out_bytes = kernel.epilogue == Epilogue::kGate ? 0.5 : 2;  // for each sum
   const double dram =
-      ((active_groups_ * n * weight_bytes * passes + m) * k * read + 2 * m * n * write) * cycles_per_byte_;
+      ((active_groups_ * n * weight_bytes * passes + m) * k * read + out_bytes * m * n * write) *
+      cycles_per_byte_;
 
   const double expand =
       kernel.mainloop().expands_tokens ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;
   return soft_max(sm, dram) + expand + costs_.launch + (is_large ? costs_.large_launch : 0) +
          (is_clustered ? costs_.cluster_launch : 0);
+}
+
+double CostModel::gate_pass_cycles() const {
+  return costs_.launch + 2.5 * rows_ * problem_.n * cycles_per_byte_;
 }
 
 double CostModel::hot_expert_cycles(const Kernel& kernel) const {

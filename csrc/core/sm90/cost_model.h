@@ -27,6 +27,9 @@ class CostModel {
   // A charge for the risk that one expert takes every row, and reads its weights again for each small tile.
   double hot_expert_cycles(const Kernel& kernel) const;
 
+  // Of a kernel that takes the 16-bit result through a gate into FP8.
+  double gate_pass_cycles() const;
+
  private:
   double tiles_per_group(double limit) const;
   double waves(double tiles, bool is_cut, bool can_halve) const;

@@ -13,7 +13,13 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kReservedSharedBytes = 1024;  // the driver's share of each block
 inline constexpr int kLineBytes = 128;             // of L2
 
-constexpr int warpgroups(const TileConfig& tile) { return ceil_div(tile.features, kMmaRows); }
+constexpr int warpgroups(const TileConfig& tile) { return tile.features > kMmaRows ? 2 : 1; }
+
+// In a wide tile each warpgroup has two wgmmas' worth of weight rows.
+constexpr bool is_wide(const TileConfig& tile) { return tile.features > 2 * kMmaRows; }
+
+// A gating tile interleaves runs of this many gate rows and up rows, so that one thread holds both.
+inline constexpr int kGateRun = 8;
 
 // Rows of x in one TMA load.
 constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 16 ? 16 : 8; }
@@ -61,6 +67,7 @@ struct Kernel {
   GemmKind kind;
   MainloopId mainloop_id;
   TokenLoader token_loader;
+  Epilogue epilogue;
 
   constexpr const TileConfig& tile() const { return kTiles[tile_id]; }
   constexpr const MainloopInfo& mainloop() const { return kMainloops[static_cast<int>(mainloop_id)]; }
@@ -69,6 +76,8 @@ struct Kernel {
   constexpr int token_step() const {
     return kind == GemmKind::kWgrad || mainloop().tokens_on_rows ? kMmaRows : smaller(token_box(tile()), 16);
   }
+
+  constexpr int cluster_token_step() const { return token_step() * tile().token_parts(); }
 
   // Whether x has one scale a row, which waits for the epilogue.
   constexpr bool epilogue_scales_tokens() const {
@@ -86,7 +95,7 @@ struct Kernel {
     const int k = tile_k / (mainloop().expands_tokens ? 2 : 1);
     const int row_bytes = k / weights_per_byte(mainloop().scaling);
     const int slice_bytes = smaller(row_bytes, kSliceBytes), weight_slices = row_bytes / slice_bytes;
-    // A single scale is padded, so that the next slice's stay 16-byte aligned.
+    // kOne has room for a wide tile's four, which also keeps the next slice's 16-byte aligned.
     const auto words = [&](StageScales scales, int rows) {
       if (scales == StageScales::kRowBytes) return rows * (k / kSliceBytes + 1) / weight_slices;
       return scales == StageScales::kEachRow ? round_up(rows, 16) : scales == StageScales::kOne ? 4 : 0;
@@ -102,8 +111,8 @@ struct Kernel {
 };
 
 inline constexpr Kernel kKernels[] = {
-#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader) \
-  {tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader},
+#define G8_SM90_KERNEL(unit, tile, kind, mainloop, token_loader, epilogue) \
+  {tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader, Epilogue::epilogue},
 #include "core/kernels.def"
 };
 

@@ -2,6 +2,14 @@
 
 #include <algorithm>
 
+#include "core/backend.h"
+#include "core/sm90/cost_model.h"
+#include "core/tuning.h"
+
+extern "C" {
+__attribute__((visibility("default"))) int g8_trial[16];
+}
+
 namespace g8::sm90 {
 namespace {
 
@@ -21,13 +29,42 @@ constexpr int kMaxSharedTileRows = 32;
 
 }  // namespace
 
+std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& plain, const Gpu& gpu,
+                                const Overrides& overrides) {
+  // A warpgroup's up rows must lie under one block scale.
+  const int step = problem.scaling == Scaling::kBlock128 && gate == GateLayout::kHalves ? kMmaRows : kGateRun;
+  if (!plain.kernel || problem.n % (2 * step)) return std::nullopt;
+  const Problem unfused = problem;
+  problem.epilogue = Epilogue::kGate;
+  if (g8_trial[0] < 0) return std::nullopt;
+  if (g8_trial[0] > 0)
+    return make_plan(problem, gpu, {sm90_256x128_c2, 0, g8_trial[0] > 1 ? g8_trial[0] : 0});
+  if (overrides.tile)
+    return find_kernel(*overrides.tile, problem) ? std::optional(make_plan(problem, gpu, overrides))
+                                                 : std::nullopt;
+  if (!plain.overlap) return std::nullopt;  // there is an SM limit
+  if (const std::optional<Choice> tuned = tuned_choice(gpu.name, problem))
+    return is_valid(*tuned, problem) ? std::optional(make_plan(problem, gpu)) : std::nullopt;
+  if (plain.kernel->tile().tokens < kMmaRows) return std::nullopt;
+
+  Ranking ranking;
+  kBackend.rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
+  const Ranking::Entry* best = ranking.cheapest();
+  const CostModel model(unfused, gpu, gpu.sm_count, kFittedCosts);
+  if (!best ||
+      best->cost > model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.gate_pass_cycles())
+    return std::nullopt;
+  return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
+}
+
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides) {
   const double rows = problem.likely_rows(), copies = rows - tokens;
   const double most_features =
       is_row_scaled(problem.scaling) ? kMaxRowScaledFeatures : kMaxBlockScaledFeatures;
   const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
-  if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
+  if (!plain.kernel || problem.k % kVectorBytes || (g8_trial[1] ? g8_trial[1] < 0 : !pays))
+    return std::nullopt;
 
   problem.token_loader = TokenLoader::kGather;
   // No cluster gathers, so one that nobody asked for gives way to the same tile alone.

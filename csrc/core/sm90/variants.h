@@ -1,9 +1,15 @@
 // Departures from a Hopper plan, each for a kind of call that the plan alone would serve badly.
 #pragma once
 
+#include "core/activation.h"
 #include "core/planner.h"
 
 namespace g8::sm90 {
+
+// For a problem whose result goes through a gate into blocks: a plan that does that in its epilogue, if there
+// is a kernel for that and it beats a pass of its own. `plain` is the plan that leaves it to that pass.
+std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& plain, const Gpu& gpu,
+                                const Overrides& overrides);
 
 // For a problem whose rows are copies of `tokens` rows: a plan that gathers them in the GEMM, if there is a
 // kernel for that and it beats writing the copies. `plain` is the plan that reads the copies.

@@ -19,6 +19,11 @@ inline constexpr int kUnitE2m1Shift = 6;  // which gives the values themselves
 
 inline constexpr uint32_t kByteOnes = 0x01010101;
 
+__device__ __forceinline__ uint32_t largest_byte(uint32_t word) {
+  const uint32_t pairs = __vmaxu2(word, word << 8);
+  return max(pairs, pairs << 16) >> 24;
+}
+
 // Turns e2m1 into e4m3, exactly, times kExpandedE2m1Factor / 2^shift. Zeros stay zeros under any shift.
 class E2m1Table {
  public:
@@ -27,12 +32,22 @@ class E2m1Table {
       : low_(0xece8e080 - shift * 0x08080800), high_(0xfcf8f4f0 - shift * 0x08080808), ones_(ones) {}
 
   // The four elements in the low half of `codes`. The multiply-add spares the busier integer unit.
-  __device__ __forceinline__ uint32_t operator()(uint32_t codes) const {
-    const uint32_t is_positive = permute_bytes(ones_, ones_, codes);
-    return permute_bytes(low_, high_, codes & 0x7777) - is_positive * 0x80;
+  __device__ __forceinline__ uint32_t operator()(uint32_t codes) const { return four(codes, codes & 0x7777); }
+
+  __device__ __forceinline__ void eight(uint32_t codes, uint32_t& first, uint32_t& second) const {
+    const uint32_t magnitudes = codes & 0x77777777;
+    first = four(codes, magnitudes), second = four(upper_half(codes), upper_half(magnitudes));
   }
 
  private:
+  __device__ __forceinline__ uint32_t four(uint32_t codes, uint32_t magnitudes) const {
+    const uint32_t is_positive = permute_bytes(ones_, ones_, codes);
+    return permute_bytes(low_, high_, magnitudes) - is_positive * 0x80;
+  }
+
+  // A dot product spares that unit too.
+  __device__ __forceinline__ static uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x100u, 0u); }
+
   uint32_t low_, high_, ones_;
 };
 

@@ -83,10 +83,54 @@ __device__ __forceinline__ uint32_t pack(float2 values) {
   }
 }
 
+__device__ __forceinline__ float2 unpack_bfloat16(uint32_t word) {
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
 __device__ __forceinline__ float load_float(const void* data, Dtype dtype, int64_t index) {
   if (dtype == Dtype::kFloat32) return static_cast<const float*>(data)[index];
   if (dtype == Dtype::kFloat16) return static_cast<const __half*>(data)[index];
   return static_cast<const __nv_bfloat16*>(data)[index];
+}
+
+__device__ __forceinline__ void store_float(void* data, Dtype dtype, int index, float value) {
+  if (dtype == Dtype::kBfloat16) static_cast<__nv_bfloat16*>(data)[index] = value;
+  if (dtype == Dtype::kFloat16) static_cast<__half*>(data)[index] = value;
+  if (dtype == Dtype::kFloat32) static_cast<float*>(data)[index] = value;
+}
+
+// An element of any float dtype, or zero. Nothing waits for it until it is widened.
+class PendingFloat {
+ public:
+  __device__ __forceinline__ void load(const void* data, Dtype dtype, int64_t index) {
+    if (dtype == Dtype::kFloat32) word_ = static_cast<const uint32_t*>(data)[index];
+    if (dtype != Dtype::kFloat32) word_ = static_cast<const uint16_t*>(data)[index];
+  }
+
+  __device__ __forceinline__ float widen(Dtype dtype) const {
+    if (dtype == Dtype::kFloat16) return __half2float(__ushort_as_half(word_));
+    return __uint_as_float(dtype == Dtype::kFloat32 ? word_ : word_ << 16);
+  }
+
+ private:
+  uint32_t word_ = 0;
+};
+
+// To the nearest values that a float dtype has. They come in pairs, or one alone.
+template <int kCount>
+__device__ __forceinline__ void round_to(Dtype dtype, float (&values)[kCount]) {
+  const auto for_each_pair = [&](auto round) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const int next = smaller(i + 1, kCount - 1);
+      const float2 pair = round(float2{values[i], values[next]});
+      values[next] = pair.y, values[i] = pair.x;
+    }
+  };
+  if (dtype == Dtype::kBfloat16)
+    for_each_pair([](float2 pair) { return unpack_bfloat16(pack<__nv_bfloat16>(pair)); });
+  if (dtype == Dtype::kFloat16)
+    for_each_pair([](float2 pair) { return __half22float2(__float22half2_rn(pair)); });
 }
 
 }  // namespace g8

@@ -3,12 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/activation.h"
 #include "core/planner.h"
 #include "kernels/common/views.h"
 
 namespace g8 {
-
-inline constexpr int64_t kMaxGatheredBytes = int64_t{kVectorBytes} << 32;
 
 struct GemmArgs {
   Problem problem;
@@ -29,13 +28,17 @@ struct GemmArgs {
   int padded_k = 0;
   bool w_scale_is_blocked = false;  // Blackwell only
   // For TokenLoader::kGather, row i of the problem is row slot_of_row[i] / picks of x. K must be a multiple
-  // of kVectorBytes, x must span under kMaxGatheredBytes, and x_scale still has one entry for each row of the
-  // problem.
+  // of kVectorBytes, and x's stride must fit 32 bits. Scales in blocks are gathered too. Others still have
+  // one entry for each row of the problem.
   const int* slot_of_row = nullptr;
   int picks = 1;
   // The ids that the groups are counted from, if the kernel before this one is still writing those, or if
   // counting is quicker than reading them. The ids are final.
   ExpertIds expert_ids;
+  // For Epilogue::kGate, `out` is [M, N / 2] e4m3 in aligned rows, and gate and up are rounded to out_dtype
+  // first.
+  Activation activation;
+  OutputFactors out_scale;
 
   // The length of the operands' rows.
   G8_HOST_DEVICE int stored_k() const { return problem.is_wgrad() ? padded_k : problem.k; }
@@ -44,7 +47,7 @@ struct GemmArgs {
 namespace sm90 {
 
 // Instantiated once for each G8_SM90_KERNEL in core/kernels.def.
-template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader>
+template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader, Epilogue kEpilogue>
 void launch_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream);
 
 struct ExpandArgs {

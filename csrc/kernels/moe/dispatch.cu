@@ -106,9 +106,12 @@ class Targets {
   template <class Scale>
   __device__ __forceinline__ void store_scale(int block, Scale scale, int lane, int lanes) const {
     const OutputFactors& scales = args_.tokens.scale;
-    for_each_row(lane, lanes, [&](int row) {
+    const auto store = [&](int row) {
       static_cast<Scale*>(scales.data)[row * scales.row_stride + block * scales.k_stride] = scale;
-    });
+    };
+    if (!args_.keeps_token_order || args_.format != FormatId::kFp8Block)
+      return for_each_row(lane, lanes, store);
+    if (lane == 0) store(blockIdx.x);
   }
 
   bool exist;
@@ -242,8 +245,8 @@ __global__ void __launch_bounds__(kMaxDispatchThreads)
 }
 
 void launch_dispatch(const DispatchArgs& args, DispatchPlan plan, cudaStream_t stream) {
-  if (args.x_scale.data && args.keeps_token_order && !plan.routes &&
-      plan.granularity == ScaleGranularity::kRow) {
+  if (args.tokens.dtype == Dtype::kE4m3 && args.keeps_token_order && !plan.routes) {
+    if (!args.x_scale.data) return;
     const int blocks = ceil_div(args.routing.picks.slots, kMaxDispatchThreads);
     return launch(move_scales_kernel, {blocks, kMaxDispatchThreads}, stream, args);
   }

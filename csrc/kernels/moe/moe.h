@@ -31,10 +31,11 @@ struct DispatchArgs {
   int picks;
   // x has a row for each token, and data and scale have one for each slot. If x is e4m3, it is only moved.
   QuantizeArgs tokens;
-  InputFactors x_scale;  // of an e4m3 x; null if one scale covers all of it
+  InputFactors x_scale;  // of an e4m3 x; null if there are none to move
   FormatId format;       // of the result, before any folding
   bool fold;
-  // Data has a row for each token instead, for a GEMM that gathers. An e4m3 x is then not even moved.
+  // Data and block scales have a row for each token instead, for a GEMM that gathers. An e4m3 x's are not
+  // moved.
   bool keeps_token_order;
   const void* weights;  // null, or one for each slot, which multiplies its token first
   Dtype weight_dtype;

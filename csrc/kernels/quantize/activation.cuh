@@ -1,6 +1,7 @@
 // The activation functions, one element at a time. Each leaves zero at zero, and keeps NaN.
 #pragma once
 
+#include "core/activation.h"
 #include "kernels/common/numeric.cuh"
 
 namespace g8::quantize {
@@ -20,11 +21,15 @@ __device__ __forceinline__ float exp2_approx(float x) {
   return result;
 }
 
+__device__ __forceinline__ float reciprocal_approx(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Of alpha * x.
 __device__ __forceinline__ float sigmoid(float x, float alpha) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + exp2_approx(x * (alpha * -1.442695041f))));
-  return result;
+  return reciprocal_approx(1.0f + exp2_approx(x * (alpha * -1.442695041f)));
 }
 
 __device__ __forceinline__ float silu(float x, float alpha) { return x * sigmoid(x, alpha); }
@@ -49,5 +54,48 @@ __device__ __forceinline__ float gelu(float x) { return x * normal_cdf(x); }
 inline constexpr float kGeluLinear = 1.595769122f, kGeluCubic = kGeluLinear * 0.044715f;
 
 __device__ __forceinline__ float gelu_tanh(float x) { return silu(x, fmaf(x * x, kGeluCubic, kGeluLinear)); }
+
+// Whether a gate has a limit or a bias to apply.
+G8_HOST_DEVICE bool clamps(const Activation& activation) {
+  return activation.limit < INFINITY || activation.up_bias != 0;
+}
+
+template <int kCount, class Function>
+__device__ __forceinline__ void apply(float (&values)[kCount], Function function) {
+#pragma unroll
+  for (float& value : values) value = function(value);
+}
+
+// Only a gate may take kGeluTanh, and only an ungated input kRelu2 or kNone.
+template <bool kGated, int kCount>
+__device__ __forceinline__ void apply_function(float (&values)[kCount], const Activation& activation) {
+  const ActivationFunction function = activation.function;
+  if (!kGated && function == ActivationFunction::kNone) return;
+  if (function == ActivationFunction::kSilu) {
+    apply(values, [&](float x) { return silu(x, activation.alpha); });
+  } else if (function == ActivationFunction::kGelu) {
+    apply(values, [](float x) { return gelu(x); });
+  } else if (kGated && function == ActivationFunction::kGeluTanh) {
+    apply(values, [](float x) { return gelu_tanh(x); });
+  } else {
+    apply(values, [](float x) { return max_or_nan(x, 0.0f); });
+    if (!kGated && function == ActivationFunction::kRelu2) apply(values, [](float x) { return x * x; });
+  }
+}
+
+// Leaves the results in `gates`.
+template <int kCount>
+__device__ __forceinline__ void apply_gate(float (&gates)[kCount], float (&ups)[kCount],
+                                           const Activation& activation, bool is_clamped) {
+  if (is_clamped) {
+    apply(gates, [&](float x) { return min_or_nan(x, activation.limit); });
+    apply(ups, [&](float x) {
+      return max_or_nan(min_or_nan(x, activation.limit), -activation.limit) + activation.up_bias;
+    });
+  }
+  apply_function<true>(gates, activation);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) gates[i] *= ups[i];
+}
 
 }  // namespace g8::quantize

@@ -19,6 +19,15 @@ struct FoundScale {
   }
 };
 
+template <class Element>
+struct RoundedGate : Input<Element, true> {
+  __device__ __forceinline__ Vector activate(const Activation& activation) const {
+    Vector result = Input<Element, true>::activate(activation);
+    round_to(Dtype::kBfloat16, result.values);
+    return result;
+  }
+};
+
 constexpr int kSquareLanes = kBlockwiseBlock / kVector;
 constexpr int kSquareThreads = 256;
 constexpr int kSquareRowStep = kSquareThreads / kSquareLanes;
@@ -57,6 +66,13 @@ __global__ void __launch_bounds__(kSquareThreads)
 
 void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream) {
   quantize::launch_flat(args, quantize::FoundScale<quantize::BlockwiseScale>{}, stream);
+}
+
+void quantize_gated_blocks(const QuantizeArgs& args, cudaStream_t stream) {
+  using namespace quantize;
+  dispatch_element(args.dtype, [&](auto element) {
+    launch_flat_on<RoundedGate<decltype(element)>>(args, FoundScale<BlockwiseScale>{}, stream);
+  });
 }
 
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream) {

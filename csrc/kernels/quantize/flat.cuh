@@ -42,16 +42,18 @@ __global__ void __launch_bounds__(kFlatThreads)
   rows.for_each_unit<kLoops>([&] { return flat_units(used.count, row_vectors); }, quantize_unit);
 }
 
-template <class ScaleOf>
-void launch_flat(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
+template <class Input, class ScaleOf>
+void launch_flat_on(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
   const unsigned row_vectors = round_up(args.columns, ScaleOf::kBlock) / kVector;
   const UsedRows rows(args.groups);
-  dispatch_input(args, [&](auto input) {
-    using In = decltype(input);
-    launch(rows.needs_loop() ? flat_kernel<In, ScaleOf, true> : flat_kernel<In, ScaleOf, false>,
-           rows.launch_shape(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args, rows,
-           scale_of, row_vectors);
-  });
+  launch(rows.needs_loop() ? flat_kernel<Input, ScaleOf, true> : flat_kernel<Input, ScaleOf, false>,
+         rows.launch_shape(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args, rows,
+         scale_of, row_vectors);
+}
+
+template <class ScaleOf>
+void launch_flat(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
+  dispatch_input(args, [&](auto input) { launch_flat_on<decltype(input)>(args, scale_of, stream); });
 }
 
 }  // namespace g8::quantize

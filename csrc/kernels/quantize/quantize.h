@@ -35,6 +35,9 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
 void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream);
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream);
 
+// quantize_blockwise() for a gate, whose results it rounds to bfloat16 first, as Epilogue::kGate does.
+void quantize_gated_blocks(const QuantizeArgs& args, cudaStream_t stream);
+
 // Rows of e2m1 pairs under e8m0 scales. `columns` must be a multiple of 32, and every row is used.
 void quantize_mxfp4(const QuantizeArgs& args, cudaStream_t stream);
 

@@ -41,6 +41,19 @@ __device__ __forceinline__ float float_scale(uint32_t amax_bits, const QuantizeA
                      fminf(args.amax_limit, args.amax_limit_tensor ? *args.amax_limit_tensor : INFINITY));
 }
 
+// float_scale() and its reciprocal, for a maximum that bfloat16 holds. One Newton step each gives the same
+// bits as dividing, in fewer registers.
+struct Bfloat16Scale {
+  float value, reciprocal;
+
+  __device__ __forceinline__ explicit Bfloat16Scale(uint32_t amax_bits) {
+    const float amax = __uint_as_float(amax_bits), near = amax * (1 / 448.0f);
+    value = max_or_nan(fmaf(fmaf(near, -448.0f, amax), 1 / 448.0f, near), 0x1p-126f);
+    const float guess = reciprocal_approx(value);
+    reciprocal = fmaf(guess, fmaf(-value, guess, 1.0f), guess);
+  }
+};
+
 __device__ __forceinline__ int mx_scale_byte(uint32_t amax_bits, bool floor) {
   if (amax_bits >= kInfinityBits) return kE8m0Nan;
   // 448 is 1.75 * 2^8, so rceil carries into the exponent from mantissas above 1.75.

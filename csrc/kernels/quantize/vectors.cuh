@@ -24,8 +24,7 @@ struct Vector {
 
   template <class Function>
   __device__ __forceinline__ void apply(Function function) {
-#pragma unroll
-    for (float& value : values) value = function(value);
+    quantize::apply(values, function);
   }
 
   // As integers, magnitudes keep their order and NaN sorts above Inf.
@@ -52,11 +51,6 @@ struct Vector {
     return {word(0), word(2), word(4), word(6)};
   }
 };
-
-// Whether a gate has a limit or a bias to apply.
-G8_HOST_DEVICE bool clamps(const Activation& activation) {
-  return activation.limit < INFINITY || activation.up_bias != 0;
-}
 
 // The raw input behind one Vector. Loading is apart from converting, so that a thread's loads overlap.
 template <class Element, bool kGated>
@@ -104,21 +98,13 @@ class Input {
   __device__ __forceinline__ Vector activate(const Activation& activation) const {
     if constexpr (!kGated) {
       Vector result = widen();
-      if (present_) apply_function(result, activation);
+      if (present_) apply_function<false>(result.values, activation);
       return result;
     } else {
       if (!present_) return {};
       Vector gate, up;
       split(activation.gate, gate, up);
-      if (clamps(activation)) {
-        gate.apply([&](float x) { return min_or_nan(x, activation.limit); });
-        up.apply([&](float x) {
-          return max_or_nan(min_or_nan(x, activation.limit), -activation.limit) + activation.up_bias;
-        });
-      }
-      apply_function(gate, activation);
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) gate.values[i] *= up.values[i];
+      apply_gate(gate.values, up.values, activation, clamps(activation));
       return gate;
     }
   }
@@ -126,22 +112,6 @@ class Input {
   __device__ __forceinline__ void forget_floats() { parts_[0].forget_floats(); }
 
  private:
-  // Only a gate may take kGeluTanh, and only an ungated input kRelu2.
-  __device__ __forceinline__ static void apply_function(Vector& vector, const Activation& activation) {
-    const ActivationFunction function = activation.function;
-    if (function == ActivationFunction::kNone) return;
-    if (function == ActivationFunction::kSilu) {
-      vector.apply([&](float x) { return silu(x, activation.alpha); });
-    } else if (function == ActivationFunction::kGelu) {
-      vector.apply([](float x) { return gelu(x); });
-    } else if (kGated && function == ActivationFunction::kGeluTanh) {
-      vector.apply([](float x) { return gelu_tanh(x); });
-    } else {
-      vector.apply([](float x) { return max_or_nan(x, 0.0f); });
-      if (!kGated && function == ActivationFunction::kRelu2) vector.apply([](float x) { return x * x; });
-    }
-  }
-
   Part parts_[kGated ? 2 : 1];
   bool present_;
 };

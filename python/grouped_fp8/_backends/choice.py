@@ -29,6 +29,13 @@ def capability(device: torch.device | str | int) -> int:
     return 10 * major + minor
 
 
+def is_beyond_hopper_kernels(device: torch.device) -> bool:
+    """Whether it is a GPU whose GEMMs are Triton's or Blackwell's. Unlike `backend`, the compiler can trace this."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    return _PORTABLE == "triton" or torch.cuda.get_device_properties(device).major != 9
+
+
 @cache
 def triton_obstacle() -> str | None:
     """What keeps Triton from running here. It compiles a small C module on first use."""

@@ -5,7 +5,7 @@ from typing import Literal, cast
 
 import torch
 
-from .table import RECIPE_FORMATS
+from .table import MIXED, RECIPE_FORMATS
 
 RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"]
 NAMES = cast(tuple[RecipeName, ...], tuple(RECIPE_FORMATS))
@@ -95,8 +95,9 @@ def gemm_recipe(name: str, fold: bool) -> str:
     return "rowwise" if fold or name in ROW_SCALED else name
 
 
-def kernel_recipe(recipe: Recipe) -> str:
-    return gemm_recipe(recipe.name, recipe.fold)
+def kernel_recipe(recipe: Recipe, a_has_blocks: bool = False) -> str:
+    name = gemm_recipe(recipe.name, recipe.fold)
+    return MIXED if a_has_blocks and name == "rowwise" else name
 
 
 def dgrad_recipe(recipe: Recipe) -> Recipe:

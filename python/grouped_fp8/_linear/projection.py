@@ -116,7 +116,7 @@ def gemm(
     row_weights: Tensor | None = None,
 ) -> Tensor:
     """Rows outside the groups are zero or, in `out`, left as they were."""
-    scaling, a_scale, (b, b_scale, bias) = kernel_recipe(recipe), a.scale, weight
+    scaling, a_scale, (b, b_scale, bias) = kernel_recipe(recipe, a.scale.ndim == a.data.ndim), a.scale, weight
     if out is None:
         return _ops.grouped_gemm(
             a.data, b, a_scale, b_scale, offs, scaling, sizes, bias, recipe.fast_accum, dtype, row_weights

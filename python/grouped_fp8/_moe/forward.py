@@ -18,6 +18,7 @@ from .._linear.operands import Fp8, Operand, fp8_activation, fp8_weight
 from .._linear.projection import Projection
 from .._ops.autograd import written
 from .arguments import Layer
+from .gating import gates_into_blocks
 from .rows import Picks, Rows, SortedRows, Tokens
 
 
@@ -47,10 +48,21 @@ def fused_forward(
     recipe, (name, *gate) = options.recipe, options.activation
     if isinstance(rows, Picks):
         x, rows = rows.dispatch(x, down.weight.shape[0], recipe)
-    hidden = rows.multiply(x, [up.in_fp8(recipe) for up in ups], recipe, options.gemm_dtype)
-    del x
-    scaling = (recipe.name, name, recipe.rounding, recipe.fold, None, None)
-    activated = Fp8(*_ops.quantize(hidden, *scaling, rows.offs, rows.sizes, *gate))
+    in_blocks = gates_into_blocks(recipe, options.activation, down.weight.device)
+    groups, hidden = (rows.offs, rows.sizes), None
+    if in_blocks and isinstance(rows, SortedRows) and len(ups) == 1 and not keeps_hidden:
+        x = rows.quantize(x, recipe) if isinstance(x, Tensor) else x
+        product = (*x, *ups[0].in_fp8(recipe), recipe.name, recipe.fast_accum, options.gemm_dtype)
+        activated = Fp8(*_ops.gated_gemm(*product, *groups, name, *gate))
+        del x, product
+    else:
+        hidden = rows.multiply(x, [up.in_fp8(recipe) for up in ups], recipe, options.gemm_dtype)
+        del x
+        if in_blocks:
+            activated = Fp8(*_ops.quantize_gated(hidden, *groups, name, *gate))
+        else:
+            scaling = (recipe.name, name, recipe.rounding, recipe.fold, None, None)
+            activated = Fp8(*_ops.quantize(hidden, *scaling, *groups, *gate))
     kept = hidden if keeps_hidden else None
     del hidden
     dtypes = (options.gemm_dtype, options.dtype)

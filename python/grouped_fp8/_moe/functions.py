@@ -71,7 +71,7 @@ def moe(
     layer = checked_layer("moe", "x", x, data, w_up, w_down, bias_up, bias_down, activation, recipe, out, cache)
     if out is not None:
         check_out_is_not_recorded("moe", expert_weights)
-    if layer.recipe.fast_accum and is_over(2, data.shape[0]):  # the one-token kernel is faster still
+    if layer.recipe.fast_accum and is_over(9, data.shape[0]):  # the kernels for a few tokens are faster still
         layer = replace(layer, recipe=replace(layer.recipe, fast_accum=False))
     return on_tokens(layer, x, Picks(expert_ids, expert_weights, expert_map, weight_input), out)
 

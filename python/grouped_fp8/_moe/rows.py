@@ -45,7 +45,8 @@ def _multiply_used_rows(
 ) -> Tensor:
     # Whatever traces or replays operators must see one, and not writes into an empty tensor.
     multiply: Callable[..., Tensor] = _ops.write_used_rows if is_watched() else write_used_rows
-    options = (rows.offs, rows.sizes, row_weights, kernel_recipe(recipe), recipe.fast_accum, dtype)
+    scaling = kernel_recipe(recipe, a.scale.ndim == a.data.ndim)
+    options = (rows.offs, rows.sizes, row_weights, scaling, recipe.fast_accum, dtype)
     return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.portable import moe
+from .._backends.portable import moe, quantize
 from .._formats.recipe import gemm_recipe
-from .._formats.storage import empty_dispatched
+from .._formats.storage import empty_dispatched, empty_quantized
+from .._formats.table import PER_BLOCK
 from .definition import define, define_in_python, implement_in_steps
 
 
@@ -130,6 +131,33 @@ define_in_python(
     "Tensor? b2_scale=None, Tensor? bias2=None) -> Tensor",
     write_used_rows,
 )
+
+
+_GROUPS_AND_GATE = "Tensor? offs, Tensor? sizes, str activation, str? gate, float alpha, float? limit, float up_bias"
+
+
+@define(f"_quantize_gated(Tensor hidden, {_GROUPS_AND_GATE}) -> (Tensor, Tensor)", quantize.quantize_gated)
+def _(hidden: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`quantize` into blockwise activations, with the gate's result rounded to bfloat16 first."""
+    return empty_quantized((*hidden.shape[:-1], hidden.shape[-1] // 2), PER_BLOCK, hidden.device)
+
+
+@define(
+    "_gated_gemm(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, str recipe, bool fast_accum, "
+    f"ScalarType dtype, {_GROUPS_AND_GATE}) -> (Tensor, Tensor)"
+)
+def _(a: Tensor, a_scale: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`_quantize_gated` of a GEMM's result in `dtype`, which may never be written."""
+    return empty_quantized((*a.shape[:-1], b.shape[1] // 2), PER_BLOCK, a.device)
+
+
+def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    recipe, fast_accum, dtype, offs, sizes, *gate = rest
+    hidden = write_used_rows(a, a_scale, offs, sizes, None, recipe, fast_accum, dtype, b, b_scale, bias)
+    return torch.ops.grouped_fp8._quantize_gated(hidden, offs, sizes, *gate)
+
+
+implement_in_steps("_gated_gemm", _gated_gemm)
 
 
 @define("_gather_sum(Tensor rows, Tensor index, Tensor? weights, ScalarType? dtype=None) -> Tensor", moe.gather_sum)

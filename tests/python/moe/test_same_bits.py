@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import offsets, relative_error
-from layers import GATES, RECIPES, biases, expected, problem
+from layers import GATES, RECIPES, biases, expected, gates_into_blocks, problem
 from reference import raw
 from torch.utils.checkpoint import checkpoint
 
@@ -71,13 +71,17 @@ def separate_steps(x, w_up, w_down, ids, weights, recipe, gate, expert_map, bias
     data, scale, offs, row_of_slot, _ = ops._dispatch(x, None, ids, expert_map, None, len(w_up), *scaling)
 
     def gemm(data, scale, w, bias):
-        name = "rowwise" if recipe.fold else recipe.name
-        fast_accum = recipe.fast_accum and len(x) > 1  # `moe` ignores it on one token
+        name = "rowwise" if recipe.fold else "_mixed" if scale.ndim == w[1].ndim == 2 else recipe.name
+        fast_accum = recipe.fast_accum and len(x) > 8  # `moe` ignores it on a few tokens
         return ops.grouped_gemm(data, w[0], scale, w[1], offs, name, None, bias, fast_accum, x.dtype)
 
     layout = "interleaved" if gate.interleaved else "halves"
     options = {"offs": offs, "gate": layout, "alpha": gate.alpha, "limit": gate.limit, "up_bias": gate.up_bias}
-    data, scale = ops.quantize(gemm(data, scale, up, bias_up), recipe.name, gate.function, *scaling[1:], **options)
+    hidden = gemm(data, scale, up, bias_up)
+    if gates_into_blocks(recipe, gate, x.device):
+        data, scale = ops._quantize_gated(hidden, sizes=None, activation=gate.function, **options)
+    else:
+        data, scale = ops.quantize(hidden, recipe.name, gate.function, *scaling[1:], **options)
     return ops._gather_sum(gemm(data, scale, down, bias_down), row_of_slot, weights)
 
 

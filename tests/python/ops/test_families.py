@@ -70,11 +70,28 @@ def test_a_blockwise_gate_of_whole_blocks():
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("config", ["sm90_64x64", "sm90_128x256"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", g8.Recipe("rowwise", fast_accum=True)], ids=str)
+def test_a_gate_in_the_up_gemm(name):
+    """The last block of each row is short. With an SM limit, a block takes several tiles, and borrows stages."""
+    x, w_up, w_down, offs = (
+        randn(380, 264),
+        randn(4, 384, 264) / 16,
+        randn(4, 264, 192),
+        offsets([0, 3, 251, 120], "cuda"),
+    )
+    options = {"recipe": name, "bias_up": randn(4, 384)}
+    wanted = g8.experts(x.clone().requires_grad_(), w_up, w_down, offs, **options)
+    for sm_limit in (None, 2):
+        with g8.override("sm90_256x128_c2", sm_limit):
+            assert torch.equal(g8.experts(x, w_up, w_down, offs, **options), wanted)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("config", ["sm90_64x64", "sm90_128x256", "sm90_256x128_c2"])
 @pytest.mark.parametrize("name", ["rowwise", "blockwise", g8.Recipe("rowwise", fast_accum=True)], ids=str)
 def test_a_layer_that_gathers(name, config):
     """Enough copies of each token that the up GEMM reads the tokens themselves. Autograd's steps never do."""
-    x, w_up, w_down = randn(333, 4112).requires_grad_(), randn(5, 48, 4112) / 64, randn(5, 4112, 24)
+    x, w_up, w_down = randn(333, 4112).requires_grad_(), randn(5, 128, 4112) / 64, randn(5, 4112, 64)
     ids, weights = torch.randint(-1, 5, (333, 8), device="cuda"), randn(333, 8)
     with g8.override(config):
         steps = g8.moe(x, w_up, w_down, ids, weights, recipe=name)
@@ -108,10 +125,15 @@ def test_an_mxfp4_layer(tokens, config):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
-def test_one_token(name):
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp4"])
+def test_decoding(name, tokens):
     """Hidden and inner sizes both end inside a slice, and a pick is dropped."""
-    x, ids, weights = randn(1, 1216).requires_grad_(), torch.tensor([[2, -1, 0, 2]]).cuda(), randn(1, 4)
+    x, ids, weights = (
+        randn(tokens, 1216).requires_grad_(),
+        torch.tensor([[2, -1, 0, 2]] * tokens).cuda(),
+        randn(tokens, 4),
+    )
     w_up, w_down = (g8.quantize_weight(w, name) for w in (randn(3, 640, 1216) / 32, randn(3, 1216, 320)))
     options = {"bias_up": randn(3, 640), "bias_down": randn(3, 1216)}
     assert torch.equal(*(g8.moe(each, w_up, w_down, ids, weights, **options) for each in (x, x.detach())))
@@ -132,8 +154,8 @@ def test_a_long_call_on_one_rank_of_many(monkeypatch):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_few_tokens_among_many_experts(name, groups):
     """Without autograd, both GEMMs count the picks themselves."""
-    x, w_up, w_down = randn(2, 64), randn(groups, 64, 64), randn(groups, 64, 32)
-    inputs = w_up, w_down, torch.tensor([[0, groups - 1, 500], [-1, 500, 33]]).cuda(), randn(2, 3)
+    x, w_up, w_down = randn(10, 64), randn(groups, 64, 64), randn(groups, 64, 32)
+    inputs = w_up, w_down, torch.tensor([[0, groups - 1, 500], [-1, 500, 33]] * 5).cuda(), randn(10, 3)
     y = g8.moe(x, *inputs, recipe=RECIPES[name])
     assert relative_error(y, expected(x, *inputs)) < 0.1
     assert torch.equal(y, g8.moe(x.requires_grad_(), *inputs, recipe=RECIPES[name]))
@@ -206,12 +228,13 @@ def test_these_launch_every_kernel(monkeypatch):
         for recipe in RECIPES.values():
             test_expert_layer(recipe)
             test_quantizers(recipe.name, 70)
-        test_training_step("mxfp8", g8.configs()[-1])
+        test_training_step("mxfp8", "sm90_128x256_c2")
         test_a_layer_that_gathers("rowwise", "sm90_64x64")
         test_a_blockwise_gate_of_whole_blocks()
         test_mxfp4(3, None)
         test_an_mxfp4_layer(2, None)
-        test_one_token("rowwise")
+        test_decoding("rowwise", 1)
+        test_decoding("rowwise", 3)
         test_a_long_call_on_one_rank_of_many(monkeypatch)
         test_layouts()
         test_unaligned_wgrad_bf16()

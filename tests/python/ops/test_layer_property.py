@@ -24,10 +24,11 @@ from draws import (
     rounding_bound,
     spread,
 )
-from layers import sorted_picks
+from layers import gates_into_blocks, sorted_picks
 from reference import ACTIVATIONS, activated, raw, values
 
 import grouped_fp8 as g8
+from grouped_fp8._formats.gates import activation_options
 
 LIMITS = {"cpu": (40, 300, 150_000), "cuda": (5000, 3000, 8_000_000)}  # tokens, features, elements of an operand
 UNGATED = ("relu", "relu2", "gelu", "silu")
@@ -119,7 +120,15 @@ def staged_reference(call, rows, used, groups, sizes, ups, down, up_biases, down
         gate = g8.Gate(alpha=1.702, limit=7, up_bias=1) if activation == "gpt_oss" else activation
         activation = replace(gate, interleaved=False)
     hidden = torch.cat(halves, -1)
-    q = g8.quantize(hidden, recipe, activation=activation, **groups)
+    if gates_into_blocks(recipe, activation, hidden.device):
+        listed = (
+            None if each is None else torch.as_tensor(each, device=hidden.device)
+            for each in map(groups.get, ("offs", "sizes"))
+        )
+        gated = torch.ops.grouped_fp8._quantize_gated(hidden, *listed, *activation_options(activation))
+        q = g8.QuantizedTensor(*gated, "blockwise")
+    else:
+        q = g8.quantize(hidden, recipe, activation=activation, **groups)
     wanted = activated(hidden[used].double(), activation)
     if len(wanted):
         assert ((values(q)[used] - wanted).abs() <= 0.13 * wanted.abs() + 1e-5 * (1 + wanted.abs().max())).all()

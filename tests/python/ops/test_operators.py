@@ -41,6 +41,7 @@ def recorded_calls(device):
         g8.moe(
             *(each.requires_grad_(each.is_floating_point()) for each in in_blocks), recipe="blockwise"
         ).sum().backward()
+        g8.experts(x, w_up, w_down, offs)
         g8.grouped_linear(x, w_up, offs, out=x.new_empty(9, 80))
         packed = g8.quantize_weight(w_up[..., :64], "mxfp4")
         g8.grouped_linear(x[:, :64].detach().requires_grad_(), packed, offs).sum().backward()
@@ -100,9 +101,12 @@ class UnwrittenRowsAreNaN(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        is_grouped = operator is ops.quantize.default and len(args) > 7 and args[7] is not None
+        at = {ops.quantize.default: 7, ops._quantize_gated.default: 1, ops._gated_gemm.default: 8}.get(
+            operator, len(args)
+        )
+        is_grouped = len(args) > at and args[at] is not None
         if is_grouped or operator is ops._dispatch.default:
-            end = (args[7] if is_grouped else result[2])[-1]
+            end = (args[at] if is_grouped else result[2])[-1]
             for tensor in result[: 1 + bool(result[1].ndim)]:
                 tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)[end:].fill_(
                     0xFF if tensor.element_size() == 1 else -1

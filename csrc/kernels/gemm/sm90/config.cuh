@@ -25,9 +25,9 @@ struct Params {
   GemmArgs args;
 };
 
-template <TileId kTileId, GemmKind kKind, MainloopId kMainloopId, TokenLoader kLoader>
+template <TileId kTileId, GemmKind kKind, MainloopId kMainloopId, TokenLoader kLoader, Epilogue kEpilogue>
 struct Config {
-  static constexpr Kernel kKernel{kTileId, kKind, kMainloopId, kLoader};
+  static constexpr Kernel kKernel{kTileId, kKind, kMainloopId, kLoader, kEpilogue};
   static constexpr TileConfig kTile = kKernel.tile();
   static constexpr MainloopInfo kInfo = kKernel.mainloop();
   static constexpr StageShape kStage = kKernel.stage();
@@ -36,13 +36,15 @@ struct Config {
   static constexpr MainloopId kMainloop = kMainloopId;
   static constexpr TokenLoader kTokenLoader = kLoader;
   static constexpr bool kPreloads = kLoader == TokenLoader::kLateTma;
+  static constexpr bool kGates = kEpilogue == Epilogue::kGate;
   // Only a small tile serves so few picks that counting them is quick.
   static constexpr bool kCountsPicks = kTile.tokens <= 16;
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
   static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;
   static constexpr int kWeightsPerByte = weights_per_byte(kInfo.scaling);
-  static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;  // otherwise the epilogue scales weights
+  static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;
+  static constexpr bool kEpilogueScalesWeights = kInfo.weight_scales == StageScales::kNone;
   static constexpr bool kEpilogueScalesTokens = kKernel.epilogue_scales_tokens();
   static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx || kHasFp4Weights;
   static constexpr int kWeightScaleRows =
@@ -53,8 +55,11 @@ struct Config {
   static constexpr int kTokenStep = kKernel.token_step();
   static constexpr int kTokenBox = token_box(kTile);
   static constexpr int kCluster = kTile.cluster;
+  static constexpr bool kSharesWeights = kTile.shares_weights;
+  static constexpr int kTokenSharers = kSharesWeights ? 1 : kCluster;
+  static constexpr bool kIsWide = is_wide(kTile);
   static constexpr int kBlocksPerSm = kKernel.blocks_per_sm();
-  static constexpr int kStagedTokens = kTile.staged_tokens;
+  static constexpr int kStagedTokens = kTile.staged_tokens * (kGates ? 2 : 1);  // gated rows are half as long
   // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
   // that hold adjacent features, and registers that the blockwise weight gradient does not have.
   static constexpr bool kStagesOddRows = kTokensOnRows || kMainloopId == MainloopId::kBlockWgrad;
@@ -76,12 +81,17 @@ struct Config {
 
   static constexpr int kWarpgroups = warpgroups(kTile);
   static constexpr int kConsumerThreads = kWarpgroups * kWarpgroup;
+  static constexpr int kAccumulators = kTokens / (kIsWide ? 1 : 2);
+  // Each warpgroup has its own staging and storing warp, unless they fill one block of gated values together.
+  static constexpr int kStagings = kGates ? 1 : kWarpgroups;
   // Two consumer warpgroups need the other warps' registers, which change hands a warpgroup at a time.
   static constexpr bool kMovesRegisters = kWarpgroups > 1;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
 
-  static_assert(kFeatures <= kBlockwiseBlock && kBlockwiseBlock % kFeatures == 0,
-                "a tile must lie within one block of blockwise weight scales");
+  static_assert(kBlockwiseBlock % (kFeatures / kWarpgroups) == 0,
+                "a warpgroup's weights must lie within one block of blockwise scales");
+  static_assert(!kGates || (kFeatures == 2 * kBlockwiseBlock && kSharesWeights),
+                "a gating tile makes one block of each token's result");
   static_assert(kTokenSlices * kTokenSliceBytes >= (kMmaRows - kFeatures) * kSliceBytes,
                 "the MMA rows that a tile of few features does not fill must still lie inside its stage");
   static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),

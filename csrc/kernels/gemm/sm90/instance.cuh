@@ -18,6 +18,23 @@ CUtensorMap make_x_map(const GemmArgs& args) {
                          is_ragged ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
+// For a gate, the rows are [runs, gate or up, kGateRun].
+template <class C>
+CUtensorMap make_w_map(const GemmArgs& args) {
+  constexpr int kRows = C::kFeatures / C::kTile.token_parts();
+  const int64_t n = args.problem.n, stride = args.w.row_stride;
+  const MapDimension columns{args.stored_k() / C::kWeightsPerByte, 1, C::kWeightRowBytes};
+  const MapDimension groups{C::kWgrad ? 1 : args.problem.groups, args.w.group_stride, 1};
+  if constexpr (!C::kGates)
+    return make_tensor_map(args.w.data, 1, {columns, {n, stride, kRows}, groups},
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, C::kHasFp4Weights);
+  const bool alternates = args.activation.gate == GateLayout::kInterleaved;
+  const int64_t next_gate = stride * (alternates ? 2 : 1), to_up = stride * (alternates ? 1 : n / 2);
+  const MapDimension runs{n / (2 * kGateRun), kGateRun * next_gate, kRows / (2 * kGateRun)};
+  return make_tensor_map(args.w.data, 1,
+                         {columns, {kGateRun, next_gate, kGateRun}, {2, to_up, 2}, runs, groups});
+}
+
 template <class C>
 Params make_params(const GemmArgs& args, const Plan& plan) {
   const Problem& problem = args.problem;
@@ -30,11 +47,10 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
       plan.overlap && (C::kCountsPicks || args.expert_ids.slots == 0 || args.groups.is_final);
   params.guessed_tiles = guesses ? ceil_div(plan.shared.stages, ceil_div(problem.k, C::kStageK)) : 0;
   if constexpr (C::kTokenLoader != TokenLoader::kGather) params.x_map = make_x_map<C>(args);
-  params.w_map = make_tensor_map(args.w.data, 1,
-                                 {{args.stored_k() / C::kWeightsPerByte, 1, C::kWeightRowBytes},
-                                  {problem.n, args.w.row_stride, C::kFeatures},
-                                  {C::kWgrad ? 1 : problem.groups, args.w.group_stride, 1}},
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, C::kHasFp4Weights);
+  params.w_map = make_w_map<C>(args);
+  params.staged = C::kGates;
+  if constexpr (C::kGates) return params;
+
   const int64_t out_bytes = (args.out.row_stride | problem.n) * 2;
   params.stores_pairs = is_aligned(args.out.data, out_bytes, 4);
   params.staged =
@@ -47,9 +63,9 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
   return params;
 }
 
-template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader>
+template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader, Epilogue kEpilogue>
 void launch_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
-  using C = Config<kTile, kKind, kMainloop, kTokenLoader>;
+  using C = Config<kTile, kKind, kMainloop, kTokenLoader, kEpilogue>;
   allow_all_shared_memory<grouped_gemm<C>>();
   launch(grouped_gemm<C>, {plan.blocks, C::kThreads, plan.shared.bytes, C::kCluster, plan.overlap}, stream,
          make_params<C>(args, plan));
@@ -57,7 +73,7 @@ void launch_gemm(const GemmArgs& args, const Plan& plan, cudaStream_t stream) {
 
 }  // namespace g8::sm90
 
-#define G8_INSTANTIATE(unit, tile, kind, mainloop, token_loader)                                           \
-  template void g8::sm90::launch_gemm<g8::tile, g8::GemmKind::kind, g8::sm90::MainloopId::mainloop,        \
-                                      g8::TokenLoader::token_loader>(const g8::GemmArgs&, const g8::Plan&, \
-                                                                     cudaStream_t);
+#define G8_INSTANTIATE(unit, tile, kind, mainloop, token_loader, epilogue)                          \
+  template void g8::sm90::launch_gemm<g8::tile, g8::GemmKind::kind, g8::sm90::MainloopId::mainloop, \
+                                      g8::TokenLoader::token_loader, g8::Epilogue::epilogue>(       \
+      const g8::GemmArgs&, const g8::Plan&, cudaStream_t);

@@ -1,22 +1,24 @@
 // The Hopper grouped GEMM: one persistent, warp-specialized launch for all groups.
 //
-// A line of kernels.def composes it of a token loader (load/), a mainloop (mainloop/) and the epilogue that
-// suits that mainloop (epilogue/). docs/architecture.md has a table of its warps and barriers.
+// A line of kernels.def composes it of a token loader (load/), a mainloop (mainloop/) and an epilogue
+// (epilogue/). docs/architecture.md has a table of its warps and barriers.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "kernels/gemm/sm90/epilogue/gate.cuh"
 #include "kernels/gemm/sm90/epilogue/store.cuh"
 #include "kernels/gemm/sm90/load/producers.cuh"
 #include "kernels/gemm/sm90/mainloop/multiply.cuh"
 
 namespace g8::sm90 {
 
-// Of each thread. Gathering keeps more addresses in flight, where the consumers can spare the registers.
+// Of each thread. Gathering and quantizing keep more in flight, where the consumers can spare the registers.
 template <class C>
-inline constexpr uint32_t kProducerRegisters = Tokens<C>::kCopies && !C::kHasStageScales ? 56 : 40;
+inline constexpr uint32_t kProducerRegisters =
+    C::kIsWide || (Tokens<C>::kCopies && !C::kHasStageScales) ? 56 : 40;
 template <class C>
 inline constexpr uint32_t kConsumerRegisters = kProducerRegisters<C> > 40 ? 224 : 232;
 
@@ -28,7 +30,11 @@ __device__ __forceinline__ void run_storer(const Params& params, const Pipeline<
   scheduler.await_confirmation();
   uint32_t phase = 0;
   scheduler.consume([&] {
-    drain_staging(params, pipeline, warpgroup, phase);
+    if constexpr (C::kGates) {
+      quantize_staging(params.args, pipeline, warpgroup, phase);
+    } else {
+      drain_staging(params, pipeline, warpgroup, phase);
+    }
     phase ^= 1;
   });
 }
@@ -47,11 +53,11 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
   const auto k_of = [&](const Tile& tile) { return C::kWgrad ? uniform(tile.k) : params.args.problem.k; };
   scheduler.confirm([&] {
     const Tile& guessed = take_info().tile;
-    const bool borrows = Staging<C>::borrows_stage(params, uniform(guessed.rows));
+    const bool borrows = uniform(borrows_stage<C>(params, guessed));
     pipeline.discard(ceil_div(k_of(guessed), C::kStageK) + borrows);
     return_info();
   });
-  fill_unused_rows<C>(params.args, scheduler.table(), params.schedule.slab_rows);
+  if constexpr (!C::kGates) fill_unused_rows<C>(params.args, scheduler.table(), params.schedule.slab_rows);
 
   Fragment fragment = Fragment::of_this_thread();
   const unsigned discarded = taken;
@@ -60,12 +66,21 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
     const int rows = uniform(info.tile.rows);
     if constexpr (C::kHasFp4Weights)
       fragment.scale_skew = Mxfp4Scales<C>::skew(params.args.w_scale, info.tile.group, fragment.row);
-    float acc[C::kTokens / 2];
+    float acc[C::kAccumulators];
     multiply_tile(pipeline, fragment, acc, rows, k_of(info.tile));
-    Epilogue<C> epilogue(params, info, fragment, acc);
-    if (!C::kWgrad && params.args.row_weights)
-      epilogue.weigh_rows(pipeline.displaced_scales(taken % C::kQueuedTiles));
-    store_tile(params, epilogue, pipeline, info.tile, rows, fragment.warpgroup, (taken - discarded) % 2);
+    const uint32_t staging_phase = (taken - discarded) % 2;
+    if constexpr (C::kGates) {
+      fill_staging(params, pipeline, info.tile, fragment.warpgroup, staging_phase,
+                   [&]() __attribute__((always_inline)) {
+                     GatingEpilogue<C>(pipeline, info, fragment.warpgroup, rows, acc)
+                         .stage(params.args.activation, params.args.out_dtype);
+                   });
+    } else {
+      StoringEpilogue<C> epilogue(params, info, fragment, acc);
+      if (!C::kWgrad && params.args.row_weights)
+        epilogue.weigh_rows(pipeline.displaced_scales(taken % C::kQueuedTiles));
+      store_tile(params, epilogue, pipeline, info.tile, fragment.warpgroup, staging_phase);
+    }
     return_info();
   });
 }

@@ -54,7 +54,7 @@ struct alignas(16) StagedTile {
   int row;
   int rows;
   int feature;
-  int stage;  // that it may have borrowed
+  int stage;  // that it has borrowed, or -1
 };
 
 template <class C>
@@ -99,9 +99,9 @@ class Pipeline {
       control().info_full[index].init(kWarp);
       control().info_empty[index].init(C::kConsumerThreads);
     }
-    for (int warpgroup = 0; C::kStagedTokens > 0 && warpgroup < C::kWarpgroups; ++warpgroup) {
-      control().staging_full[warpgroup].init(kWarpgroup);
-      control().staging_empty[warpgroup].init(kWarp);
+    for (int index = 0; C::kStagedTokens > 0 && index < C::kStagings; ++index) {
+      control().staging_full[index].init(C::kConsumerThreads / C::kStagings);
+      control().staging_empty[index].init(C::kWarpgroups * kWarp / C::kStagings);
     }
     control().guess_taken.init(2 * kWarp);
     control().table_confirmed.init(C::kConsumerThreads);
@@ -162,7 +162,8 @@ class Pipeline {
 
  private:
   // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself.
-  static constexpr int kReleasingLanes = C::kHasStageScales ? kWarp : 1;
+  static constexpr int kReleasingLanes =
+      C::kHasStageScales && C::kMainloop != MainloopId::kMixedTokenRows ? kWarp : 1;  // TRIAL
 
   uint8_t* shared_;
   const SharedLayout& layout_;

@@ -121,10 +121,15 @@ class Scheduler {
     Tile tile{pick(located.group),
               pick(located.row),
               pick(located.rows),
-              pick(located.feature) + rank * C::kFeatures,
+              pick(located.feature) + (C::kSharesWeights ? 0 : rank * C::kFeatures),
               pick(located.evict_first) != 0,
               0,
               params_.args.problem.k};
+    if constexpr (C::kSharesWeights) {
+      tile.most_rows = min(round_up((tile.rows + 1u) / 2, C::kTokenStep), tile.rows);
+      tile.row += rank * tile.most_rows;
+      tile.rows = rank ? tile.rows - tile.most_rows : tile.most_rows;
+    }
     if constexpr (C::kWgrad) {
       tile.first_k = uniform(params_.args.extents[tile.group].first_column);
       tile.k = uniform(params_.args.extents[tile.group].rows);

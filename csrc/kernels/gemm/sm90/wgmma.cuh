@@ -20,6 +20,20 @@ inline constexpr int kMmasPerSlice = kSliceBytes / kMmaBytes;
 // this way, their descriptors stay out of the registers that the accumulators need. A shuffle is not enough.
 __device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
+// Whether any thread of the warpgroup passes true. Barriers 0 to 2 are the scheduler's.
+__device__ __forceinline__ bool any_in_warpgroup(bool value, int warpgroup) {
+  int result = value;
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p; }"
+               : "+r"(result)
+               : "r"(3 + warpgroup), "n"(kWarpgroup));
+  return uniform(result);
+}
+
+// The same among the four lanes that hold one row of a wgmma.
+__device__ __forceinline__ bool any_in_row(bool value) {
+  return __ballot_sync(kAllLanes, value) >> threadIdx.x % kWarp / 4 * 4 & 0xf;
+}
+
 struct Fragment {
   int warpgroup;
   int row;  // within the tile
@@ -33,13 +47,26 @@ struct Fragment {
   }
 };
 
-// A tile whose tokens take the 64-row side instead. The warpgroups take turns at runs of 64 tokens. In a
-// run's result, element 4j + 2h + e is token `row + 8h`, feature 8j + `column` + e.
+// A tile whose tokens take the 64-row side instead. The warpgroups take turns at runs of 64 tokens or, in a
+// wide tile, each has half of the features. In a run's result, element 4j + 2h + e is token `row + 8h`,
+// feature 8j + `column` + e.
 template <class C>
 struct TokenRuns {
-  static constexpr int kStride = C::kWarpgroups * kMmaRows;  // between one warpgroup's runs
+  static constexpr int kFeatures = C::kIsWide ? C::kFeatures / C::kWarpgroups : C::kFeatures;
+  static constexpr int kStride =
+      (C::kIsWide ? 1 : C::kWarpgroups) * kMmaRows;  // between one warpgroup's runs
   static constexpr int kCount = C::kTokens / kStride;
-  static constexpr int kRegisters = C::kFeatures / 2;
+  static constexpr int kRegisters = kFeatures / 2;
+
+  __device__ static int first_token(const Fragment& fragment) {
+    return C::kIsWide ? 0 : fragment.warpgroup * kMmaRows;
+  }
+  __device__ static int first_feature(const Fragment& fragment) {
+    return C::kIsWide ? fragment.warpgroup * kFeatures : 0;
+  }
+  __device__ static int row(const Fragment& fragment) {
+    return C::kIsWide ? fragment.row % kMmaRows : fragment.row;
+  }
 };
 
 // Describes K-major rows of 128 swizzled bytes.

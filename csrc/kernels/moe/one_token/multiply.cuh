@@ -1,42 +1,10 @@
 // Multiplying a step, and adding up a weight row's slices in the order that the GEMM kernels do.
 #pragma once
 
+#include "kernels/moe/one_token/mxfp4.cuh"
 #include "kernels/moe/one_token/ring.cuh"
 
 namespace g8::one_token {
-
-inline constexpr int kColumns = 8;  // of a wgmma, each of which is one row of the tokens' operand
-inline constexpr int kSums = kColumns / 2;
-
-// Part of the tokens' operand. Where that has under 8 rows, the other columns read what follows, and are
-// ignored.
-struct Tokens {
-  unsigned offset;
-  unsigned rows;
-
-  __device__ uint64_t descriptor(int mma) const {
-    cute::GmmaDescriptor descriptor;
-    descriptor.bitfield.start_address_ =
-        cute::cast_smem_ptr_to_uint(shared_at<uint8_t>(kRingBytes + offset)) / kVectorBytes;
-    descriptor.bitfield.leading_byte_offset_ = rows;
-    return descriptor.reg32_[0] + 2 * mma * rows;
-  }
-};
-
-__device__ __forceinline__ void multiply(const Ring& ring, const Tokens& tokens, float (&sums)[2 * kSums]) {
-  const sm90::SmemDescriptor weights(ring.weights());
-  ring.wait();
-  sm90::run_wgmmas<2 * kSums>(sums, [&] {
-#pragma unroll
-    for (int i = 0; i < 2 * sm90::kMmasPerSlice; ++i) {
-      const int slice = i % 2, mma = i / 2;
-      cute::GmmaDescriptor rows(weights.at(slice * kGroupSliceBytes + mma * sm90::kMmaBytes));
-      rows.bitfield.stride_byte_offset_ = kGroupBytes / kVectorBytes;
-      sm90::wgmma_e4m3<kColumns>(sums + slice * kSums, rows.desc_,
-                                 tokens.descriptor(slice * sm90::kMmasPerSlice + mma), mma > 0);
-    }
-  });
-}
 
 // What a warp does with the ring's present step.
 struct StepWork {
@@ -45,14 +13,39 @@ struct StepWork {
   int row_groups;       // of its two, that exist
   unsigned columns[2];  // that each of those keeps of the wgmma's
   Tokens tokens;
+  // These are for 4-bit weights.
+  int scales;       // where they are in shared memory
+  bool alternates;  // they lie as an interleaved gate's rows do
+  bool is_careful;  // some may be far apart
 };
 
+template <Scaling kScaling>
+__device__ __forceinline__ void multiply_step(const Ring<kScaling>& ring, const StepWork& work,
+                                              float (&sums)[2 * kSums]) {
+  if constexpr (kScaling == Scaling::kMxfp4) {
+    const unsigned half = Mxfp4Step::own_half(), index = threadIdx.x % kWarp / 4;
+    const unsigned row =
+        work.rows.first_group * kGroupRows + (work.alternates ? 2 * index + half : index + half * kGroupRows);
+    const unsigned blocks = work.k / kMxBlock,
+                   first = (work.rows.k + Mxfp4Step::own_slice() * kSlice) / kMxBlock;
+    const Mxfp4Step step(ring.own_weights(), work.tokens, work.scales + row * blocks + first,
+                         int(half) < work.row_groups ? blocks - first : 0);
+    ring.wait();
+    step.multiply(sums, work.is_careful, ring.team());
+  } else {
+    const sm90::SmemDescriptor weights(ring.weights());
+    ring.wait();
+    multiply(weights, work.tokens, sums);
+  }
+}
+
 // Leaves each slice's sum in the table, and loads a later step.
-__device__ __forceinline__ void run_step(const Params& params, Ring& ring, const StepWork& work) {
+template <Scaling kScaling>
+__device__ __forceinline__ void run_step(const Params& params, Ring<kScaling>& ring, const StepWork& work) {
   float sums[2 * kSums] = {};
   const unsigned lane = threadIdx.x % kWarp;
   const Source next = ring.next_source();
-  multiply(ring, work.tokens, sums);
+  multiply_step(ring, work, sums);
   ring.advance(next);
   float* table = shared_at<float>(params.layout.table) + work.rows.k / kSlice;
 #pragma unroll
@@ -68,7 +61,7 @@ __device__ __forceinline__ void run_step(const Params& params, Ring& ring, const
 }
 
 // The result of one of the block's weight rows, before it is rounded.
-template <bool kHasBlocks>
+template <Scaling kScaling>
 __device__ __forceinline__ float finish_row(const Params& params, const Projection& projection, unsigned row,
                                             const float* token_scales, int scales_offset, float bias) {
   const int slices = ceil_div(projection.k, kSlice);
@@ -77,10 +70,8 @@ __device__ __forceinline__ float finish_row(const Params& params, const Projecti
   float sum = 0;
 #pragma unroll 8
   for (int i = 0; i < slices; ++i)
-    sum = kHasBlocks ? fmaf(sums[i], token_scales[i] * scales[row / kGroupRows * slices + i], sum)
-                     : sum + sums[i];
-  if constexpr (kHasBlocks) return sum + bias;
-  return fmaf(sum * scales[row], token_scales[0], bias);
+    sum = add_slice<kScaling>(sum, sums[i], token_scales[i], scales[row / kGroupRows * slices + i]);
+  return finish<kScaling>(sum, token_scales[0], scales[row], bias);
 }
 
 }  // namespace g8::one_token

@@ -3,40 +3,13 @@
 
 #include <optional>
 
-#include "kernels/gemm/gemm.h"
-#include "kernels/moe/moe.h"
+#include "kernels/moe/decode/layer.h"
 
 namespace g8::one_token {
 
 // Blocks pass the gated values to each other through an exchange, which no two launches may use at once. Each
 // device has this many.
 inline constexpr int kExchanges = 128;
-
-struct Projection {
-  InputView w;  // [G, N, K]
-  InputFactors scale;
-  InputFactors bias;
-  Dtype bias_dtype;
-  int k;
-};
-
-struct Args {
-  ExpertIds picks;
-  int groups;
-  const void* weights;  // one for each pick
-  Dtype weight_dtype;
-  bool weight_input;
-  QuantizeArgs token;    // plain, or e4m3
-  InputFactors x_scale;  // of an e4m3 token
-  Projection up, down;
-  Scaling scaling;
-  Activation activation;
-  bool fold, floor;
-  bool shares_scale;  // all picks' gated values have one scale
-  Dtype gemm_dtype;
-  void* out;  // which must not overlap the token
-  Dtype out_dtype;
-};
 
 // Byte offsets into a block's shared memory. The ring of weights comes first.
 struct Layout {
@@ -48,8 +21,10 @@ struct Layout {
 };
 
 // Null if the kernel does not serve this layer.
-std::optional<Layout> lay_out(const Args& args, const Gpu& gpu);
+std::optional<Layout> lay_out(const decode::Layer& layer, const Gpu& gpu);
 
-void launch_layer(const Args& args, const Layout& layout, int exchange, cudaStream_t stream);
+// `out` must not overlap the token.
+void launch_layer(const decode::Layer& layer, const Layout& layout, int exchange, void* out, Dtype out_dtype,
+                  cudaStream_t stream);
 
 }  // namespace g8::one_token

@@ -2,58 +2,23 @@
 // all of each for itself.
 #pragma once
 
-#include "kernels/moe/one_token/share.cuh"
-#include "kernels/quantize/scales.cuh"
+#include "kernels/moe/decode/tokens.cuh"
+#include "kernels/moe/one_token/mxfp4.cuh"
 
 namespace g8::one_token {
 
-using namespace quantize;
-
-// The vector of x that a thread takes, as it lies in memory.
-class TokenVector {
- public:
-  __device__ __forceinline__ explicit TokenVector(const QuantizeArgs& token) {
-    const int count = token.dtype == Dtype::kE4m3 ? 1 : token.dtype == Dtype::kFloat32 ? 4 : 2;
-    const uint4* source = static_cast<const uint4*>(token.x.data) + threadIdx.x * count;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      bytes_[i] = i < count && threadIdx.x * kVector < token.columns ? source[i] : uint4{};
-  }
-
-  __device__ uint4 e4m3() const { return bytes_[0]; }
-
-  template <class Element>
-  __device__ __forceinline__ Vector widen() const {
-    Elements<Element, kVector> elements;
-#pragma unroll
-    for (int i = 0; i < sizeof(Element); ++i) elements.set_vector(i, bytes_[i]);
-    return Vector::of(elements);
-  }
-
- private:
-  uint4 bytes_[4];
-};
-
 // Up's operand has a row for each warp of a team, with that warp's run of K.
-template <bool kHasBlocks>
+template <Scaling kScaling>
 __device__ __forceinline__ void stage_token(const Params& params, const TokenVector& own) {
-  const Args& args = params.args;
-  const QuantizeArgs& token = args.token;
+  constexpr bool kHasBlocks = has_token_blocks(kScaling);
+  const Layer& layer = params.layer;
   Control& control = control_of(params);
-  const unsigned column = threadIdx.x * kVector, slice = column / kSlice;
-  uint4 data;
-  float scale;
-  if (token.dtype == Dtype::kE4m3) {
-    data = own.e4m3();
-    scale = column < token.columns
-                ? static_cast<const float*>(args.x_scale.data)[kHasBlocks ? slice * args.x_scale.k_stride : 0]
-                : 0;
+  const unsigned column = threadIdx.x * kVector;
+  Fp8Vector fp8;
+  if (layer.tokens.dtype == Dtype::kE4m3) {
+    fp8 = as_given<kHasBlocks>(layer, own, 0, column);
   } else {
-    Vector vector = token.dtype == Dtype::kBfloat16  ? own.widen<__nv_bfloat16>()
-                    : token.dtype == Dtype::kFloat16 ? own.widen<__half>()
-                                                     : own.widen<float>();
-    if (args.weight_input)
-      vector.apply([weight = load_float(args.weights, args.weight_dtype, 0)](float x) { return x * weight; });
+    const Vector vector = times_weight(own.widen(layer.tokens.dtype), layer, 0);
     const uint32_t own_amax = vector.amax_bits();
     uint32_t amax = max_over_lanes(own_amax, kHasBlocks ? kSlice / kVector : kWarp);
     if constexpr (!kHasBlocks) {
@@ -61,17 +26,20 @@ __device__ __forceinline__ void stage_token(const Params& params, const TokenVec
       __syncthreads();
       amax = max_over_lanes(control.warp_maxima[threadIdx.x % kWarps], kWarp);
     }
-    if (!kHasBlocks && args.fold) {
-      const RowScale<true> folded(amax, token);
-      scale = folded.value, data = folded.encode(vector, own_amax);
-    } else {
-      scale = float_scale(amax), data = vector.to_e4m3(__frcp_rn(scale));
-    }
+    fp8 = encode<kHasBlocks>(layer, vector, own_amax, amax);
   }
-  if (column % kSlice == 0) control.token_scales[slice] = scale;
+  if (column % kSlice == 0) control.token_scales[column / kSlice] = fp8.scale;
   if (column >= params.up_chunks.value * kChunkK) return;
-  *shared_at<uint4>(kRingBytes + operand_offset(column / kChunkK * kStepK + column % kStepK, kTeamWarps,
-                                                column / kStepK % kTeamWarps)) = data;
+  const auto place = [&](unsigned k) {
+    return kRingBytes +
+           operand_offset(k / kChunkK * kStepK + k % kStepK, kStepWarps, k / kStepK % kStepWarps);
+  };
+  if constexpr (kScaling == Scaling::kMxfp4) {
+    *shared_at<uint2>(place(permuted_column(column))) = {fp8.data.x, fp8.data.z};
+    *shared_at<uint2>(place(permuted_column(column + 4))) = {fp8.data.y, fp8.data.w};
+  } else {
+    *shared_at<uint4>(place(column)) = fp8.data;
+  }
 }
 
 // One thread of each block takes a ticket. All of a launch's then lie in the same half of their cycle.
@@ -115,8 +83,10 @@ __device__ __forceinline__ bool has_come(const Params& params, const UpShare& sh
 
 // All the picks' gated values. Each warp holds a few slices of them, and its lane i looks after the place and
 // the scale of the i-th. The whole block calls each method.
-template <bool kHasBlocks>
+template <Scaling kScaling>
 class GatedValues {
+  static constexpr bool kHasBlocks = has_token_blocks(kScaling);
+
  public:
   __device__ __forceinline__ GatedValues(const Params& params, int picks)
       : params_(params), picks_(picks), held_(__ballot_sync(kAllLanes, own_pick() < picks)) {}
@@ -124,7 +94,7 @@ class GatedValues {
   // Looks for them at most `tries` times, and says whether they have all come.
   __device__ __forceinline__ bool receive(int tries) {
     const uint4* source = reinterpret_cast<const uint4*>(gated_values(params_)) + threadIdx.x;
-    const int k = params_.args.down.k;
+    const int k = params_.layer.down.k;
     const unsigned ragged = __ballot_sync(kAllLanes, own_column() + kSlice > k);
     unsigned wanted = held_ & ~(threadIdx.x % kWarp * 4 < k % kSlice ? 0 : ragged);
 #pragma unroll
@@ -154,10 +124,10 @@ class GatedValues {
 
   // Down's operand has a row for each pick.
   __device__ __forceinline__ void stage() const {
-    const Args& args = params_.args;
-    const bool is_own = own_pick() < picks_, folds = !kHasBlocks && args.fold;
+    const Layer& layer = params_.layer;
+    const bool is_own = own_pick() < picks_, folds = !kHasBlocks && layer.fold;
     const uint32_t amax = kHasBlocks || !is_own ? own_amax_ : shared_amax();
-    const int row_byte = mx_scale_byte(amax, args.floor);
+    const int row_byte = mx_scale_byte(amax, layer.floor);
     const float scale = folds ? folded_scale(row_byte) : float_scale(amax), own_factor = __frcp_rn(scale);
     if (is_own && (kHasBlocks || own_column() == 0))
       control_of(params_).token_scales[kHasBlocks ? own_slice() : own_pick()] = scale;
@@ -167,13 +137,16 @@ class GatedValues {
                        scaled(values_[i].w));
     };
     const unsigned own_offset = operand_offset(own_column(), picks_, own_pick());
-    const unsigned lane_offset = kRingBytes + operand_offset(threadIdx.x % kWarp * 4, picks_, 0);
+    const unsigned column = threadIdx.x % kWarp * 4;
+    const unsigned lane_offset =
+        kRingBytes +
+        operand_offset(kScaling == Scaling::kMxfp4 ? permuted_column(column) : column, picks_, 0);
     const auto store = [&](int i, uint32_t word) {
       *shared_at<uint32_t>(of_slice(own_offset, i) + lane_offset) = word;
     };
     if (!folds) return for_each([&](int i) { store(i, encoded(i, of_slice(own_factor, i))); });
     for_each([&](int i) {
-      const int byte = mx_scale_byte(max_over_lanes(amax_bits(values_[i]), kMxBlock / 4), args.floor);
+      const int byte = mx_scale_byte(max_over_lanes(amax_bits(values_[i]), kMxBlock / 4), layer.floor);
       store(i, fold_word(encoded(i, mx_reciprocal(byte)), byte, of_slice(row_byte, i)));
     });
   }
@@ -198,7 +171,7 @@ class GatedValues {
   __device__ int own_column() const { return params_.down_slices.remainder(own_slice()) * kSlice; }
 
   __device__ uint32_t& shared_amax() const {
-    return control_of(params_).pick_maxima[params_.args.shares_scale ? 0 : own_pick()];
+    return control_of(params_).pick_maxima[params_.layer.shares_scale ? 0 : own_pick()];
   }
 
   __device__ static bool is_missing(uint4 stored) {

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ... import _core
-from ..._formats.recipe import ROW_SCALED
+from ..._formats.recipe import MX_WEIGHTS, ROW_SCALED
 from ..._formats.scales import dequantize
-from ..._formats.table import format_of
+from ..._formats.table import MIXED, PER_BLOCK, format_of
 from .common import describe, dtype_name
 from .groups import row_groups, take
 from .layout import reblock
@@ -15,6 +15,8 @@ from .layout import reblock
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, recipe: str) -> Tensor:
     if recipe in ROW_SCALED:
         return a.float() @ b.float().T * b_scale * a_scale[..., None]
+    if recipe == MIXED:
+        return dequantize(a, a_scale, PER_BLOCK) @ b.float().T * b_scale
     return dequantize(a, a_scale, format_of(recipe, False)) @ dequantize(b, b_scale, format_of(recipe, True)).T
 
 
@@ -38,7 +40,7 @@ def _multiply(
     a_scale = a_scale.flatten(0, a.ndim - 2) if a_scale.ndim else a_scale.expand(len(rows))
     if b.ndim == 2:
         b, b_scale, bias = b[None], b_scale[None], None if bias is None else bias[None]
-    if format_of(recipe, True).is_mx and b_scale.ndim < b.ndim:  # in the blocked layout
+    if recipe in MX_WEIGHTS and b_scale.ndim < b.ndim:  # in the blocked layout
         plain = reblock(b_scale.view(torch.uint8), None, len(b), True, False, len(b) * b.shape[1], a_scale.shape[1])
         b_scale = plain.unflatten(0, b.shape[:2])
 

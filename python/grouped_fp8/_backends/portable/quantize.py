@@ -1,18 +1,18 @@
 """The quantizers. Without an activation they give the same bits as the CUDA kernels."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ... import _core
-from ..._formats.gates import ACTIVATIONS, Gate, GateFunction
+from ..._formats.gates import ACTIVATIONS, ActivationOptions, Gate, GateFunction
 from ..._formats.recipe import FP8
 from ..._formats.scales import E8M0_NAN, e8m0_to_float, spread, widen_e2m1
 from ..._formats.storage import empty_quantized, round_up
-from ..._formats.table import MXFP4, MXFP8, PER_ROW, Format, format_of
+from ..._formats.table import MXFP4, MXFP8, PER_BLOCK, PER_ROW, Format, format_of
 from .common import describe
 from .groups import row_groups
 
@@ -111,6 +111,19 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     options = (activation, rounding, fold, amax_limit, *map(describe, (amax_limit_tensor, offs, sizes)))
     _core.check_quantize(describe(x), False, recipe, *options, gate, alpha, limit, up_bias)
+    x = _activated(x, offs, sizes, (activation, gate, alpha, limit, up_bias))
+    return _quantized(x, format_of(recipe, False), rounding, fold, amax_limit, amax_limit_tensor)
+
+
+def quantize_gated(
+    hidden: Tensor, offs: Tensor | None, sizes: Tensor | None, *activation: Any
+) -> tuple[Tensor, Tensor]:
+    return _quantized(_activated(hidden, offs, sizes, activation).bfloat16().float(), PER_BLOCK, None, False)
+
+
+def _activated(x: Tensor, offs: Tensor | None, sizes: Tensor | None, options: ActivationOptions) -> Tensor:
+    """In float32, and zero outside the groups."""
+    activation, gate, alpha, limit, up_bias = options
     x = x.float()
     if gate is not None:
         function = cast(GateFunction, activation)
@@ -120,7 +133,7 @@ def quantize(
     if offs is not None or sizes is not None:
         is_used = row_groups("quantize", x, offs, sizes).locate(math.prod(x.shape[:-1]))[2]
         x = x.where(is_used.view(*x.shape[:-1], 1), 0)
-    return _quantized(x, format_of(recipe, False), rounding, fold, amax_limit, amax_limit_tensor)
+    return x
 
 
 def quantize_weight(w: Tensor, recipe: str, rounding: str | None = None, fold: bool = False) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,14 @@
 
 namespace g8::sm90 {
 
+// Blocks that fill each other's stages must agree on this.
+template <class C>
+__device__ __forceinline__ bool borrows_stage(const Params& params, const Tile& tile) {
+  // With tokens on the rows, a warpgroup's own boxes end within its first run.
+  constexpr int kOwnRows = C::kTokensOnRows && !C::kIsWide ? C::kStagedTokens / 2 : C::kStagedTokens;
+  return C::kStagedTokens > 0 && params.staged && (C::kSharesWeights ? tile.most_rows : tile.rows) > kOwnRows;
+}
+
 // One warpgroup's share of a tile, as boxes of kStoreBoxRows tokens by kMmaRows features.
 template <class C>
 class Staging {
@@ -19,8 +27,8 @@ class Staging {
   static constexpr int kBoxBytes = kStoreBoxRows * kRowBytes;
 
  public:
-  static constexpr int kBoxes = C::kTokens / kStoreBoxRows;
-  static constexpr int kOwnBoxes = C::kStagedTokens / kStoreBoxRows;
+  static constexpr int kBoxes = C::kTokens / kStoreBoxRows * (C::kIsWide ? 2 : 1);
+  static constexpr int kOwnBoxes = C::kStagedTokens / kStoreBoxRows * (C::kIsWide ? 2 : 1);
 
   // `pipeline` is at the stage that the tile borrows, if it does.
   __device__ Staging(const Pipeline<C>& pipeline, int warpgroup)
@@ -30,16 +38,14 @@ class Staging {
                   "staged_tokens and one stage must hold a whole tile");
   }
 
-  __device__ static bool borrows_stage(const Params& params, int rows) {
-    return C::kStagedTokens > 0 && params.staged && rows > first_token(0, kOwnBoxes);
-  }
-
   // Where a box lies in its tile. With tokens on the rows, each warp has two boxes in each of its runs.
   __device__ static int first_token(int warpgroup, int box) {
+    if constexpr (C::kIsWide) return box / 2 * kStoreBoxRows;
     if constexpr (!C::kTokensOnRows) return box * kStoreBoxRows;
     return (box / 8 * C::kWarpgroups + warpgroup) * kMmaRows + box % 8 / 2 * kStoreBoxRows;
   }
   __device__ static int first_feature(int warpgroup, int box) {
+    if constexpr (C::kIsWide) return (2 * warpgroup + box % 2) * kMmaRows;
     return (C::kTokensOnRows ? box % 2 : warpgroup) * kMmaRows;
   }
 
@@ -146,18 +152,33 @@ __device__ __forceinline__ void store_unaligned(const Params& params, const Stag
   store_pieces<uint32_t>(params, staging, tile, warpgroup, first, end);
 }
 
+// Called by a storing warp. It moves `pipeline` to the stage that the tile has borrowed.
+template <class C>
+__device__ __forceinline__ StagedTile await_staged_tile(Pipeline<C>& pipeline, int staging, uint32_t phase) {
+  Control<C>& control = pipeline.control();
+  control.staging_full[staging].wait(phase);
+  const StagedTile& described = control.staged[staging];
+  const StagedTile tile{uniform(described.row), uniform(described.rows), uniform(described.feature),
+                        uniform(described.stage)};
+  pipeline.move_to(tile.stage);
+  return tile;
+}
+
+// Each storing warp does so in the place of one warpgroup.
+template <class C>
+__device__ __forceinline__ void return_borrowed_stage(const Pipeline<C>& pipeline) {
+  __syncwarp();
+#pragma unroll
+  for (int warp = 0; warp < kWarpgroup / kWarp; ++warp) pipeline.release();
+}
+
 // Called by a warpgroup's storing warp, once for each tile.
 template <class C>
 __device__ __forceinline__ void drain_staging(const Params& params, Pipeline<C> pipeline, int warpgroup,
                                               uint32_t phase) {
   using Boxes = Staging<C>;
-  Control<C>& control = pipeline.control();
-  control.staging_full[warpgroup].wait(phase);
+  const StagedTile tile = await_staged_tile(pipeline, warpgroup, phase);
   cute::tma_store_fence();  // orders the consumers' writes before TMA's reads
-  const StagedTile& described = control.staged[warpgroup];
-  const StagedTile tile{uniform(described.row), uniform(described.rows), uniform(described.feature),
-                        uniform(described.stage)};
-  pipeline.move_to(tile.stage);
   const Boxes staging(pipeline, warpgroup);
   // The borrowed stage goes first, since the producers are waiting for it.
   if (params.stores_boxes) {
@@ -166,11 +187,9 @@ __device__ __forceinline__ void drain_staging(const Params& params, Pipeline<C> 
   } else {
     store_unaligned(params, staging, tile, warpgroup, Boxes::kOwnBoxes, Boxes::kBoxes);
   }
-  if (Boxes::borrows_stage(params, tile.rows)) {
+  if (tile.stage >= 0) {
     cute::tma_store_wait<0>();
-    __syncwarp();
-#pragma unroll
-    for (int warp = 0; warp < kWarpgroup / kWarp; ++warp) pipeline.release();
+    return_borrowed_stage(pipeline);
   }
   if (params.stores_boxes) {
     store_whole_boxes<0, Boxes::kOwnBoxes>(params, staging, tile, warpgroup);
@@ -178,21 +197,22 @@ __device__ __forceinline__ void drain_staging(const Params& params, Pipeline<C> 
     store_unaligned(params, staging, tile, warpgroup, 0, Boxes::kOwnBoxes);
   }
   cute::tma_store_wait<0>();
-  control.staging_empty[warpgroup].arrive();
+  pipeline.control().staging_empty[warpgroup].arrive();
 }
 
-// Called by a warpgroup. `write` puts its share of the tile into the Staging that it is given.
+// Called by each warpgroup. `write` finds `pipeline` at the stage that the tile borrows, if it does.
 template <class C, class Write>
 __device__ __forceinline__ void fill_staging(const Params& params, Pipeline<C>& pipeline, const Tile& tile,
-                                             int rows, int warpgroup, uint32_t phase, Write write) {
+                                             int warpgroup, uint32_t phase, Write write) {
   Control<C>& control = pipeline.control();
-  const bool borrows = Staging<C>::borrows_stage(params, rows);
-  control.staging_empty[warpgroup].wait(phase ^ 1);
+  const int staging = C::kStagings > 1 ? warpgroup : 0;
+  const bool borrows = uniform(borrows_stage<C>(params, tile));
+  control.staging_empty[staging].wait(phase ^ 1);
   if (borrows) pipeline.wait_full();
-  write(Staging<C>(pipeline, warpgroup));
-  if (threadIdx.x % kWarpgroup == 0)
-    control.staged[warpgroup] = {tile.row, rows, tile.feature, pipeline.stage()};
-  control.staging_full[warpgroup].arrive();
+  write();
+  if (threadIdx.x % (C::kConsumerThreads / C::kStagings) == 0)
+    control.staged[staging] = {tile.row, tile.rows, tile.feature, borrows ? pipeline.stage() : -1};
+  control.staging_full[staging].arrive();
   if (borrows) pipeline.advance();
 }
 

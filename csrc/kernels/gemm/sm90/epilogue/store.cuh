@@ -14,19 +14,22 @@
 namespace g8::sm90 {
 
 template <class C>
-using Epilogue = std::conditional_t<C::kTokensOnRows, TokenRowsEpilogue<C>, WeightRowsEpilogue<C>>;
+using StoringEpilogue =
+    std::conditional_t<C::kTokensOnRows, TokenRowsEpilogue<C>,
+                       std::conditional_t<C::kIsWide, WideEpilogue<C>, WeightRowsEpilogue<C>>>;
 
 template <class C>
-__device__ __forceinline__ void store_tile(const Params& params, const Epilogue<C>& epilogue,
-                                           Pipeline<C>& pipeline, const Tile& tile, int rows, int warpgroup,
+__device__ __forceinline__ void store_tile(const Params& params, const StoringEpilogue<C>& epilogue,
+                                           Pipeline<C>& pipeline, const Tile& tile, int warpgroup,
                                            uint32_t staging_phase) {
   const Dtype dtype = params.args.out_dtype;
   if constexpr (C::kStagedTokens > 0) {
-    const auto write = [&](const Staging<C>& staging) {
+    const auto write = [&] {
+      const Staging<C> staging(pipeline, warpgroup);
       if (dtype == Dtype::kBfloat16) return epilogue.template store_staged<__nv_bfloat16>(staging);
       epilogue.template store_staged<__half>(staging);
     };
-    if (params.staged) return fill_staging(params, pipeline, tile, rows, warpgroup, staging_phase, write);
+    if (params.staged) return fill_staging(params, pipeline, tile, warpgroup, staging_phase, write);
   }
   if constexpr (!C::kStagesOddRows) {
     if (dtype == Dtype::kBfloat16) return epilogue.template store_direct<__nv_bfloat16>();

@@ -28,19 +28,12 @@ class TokenRowsEpilogue {
       : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {}
 
   __device__ __forceinline__ void weigh_rows(const float*) {
-    const Biases biases = load_biases();
+    finish_in_place();
 #pragma unroll
-    for (int i = 0; i < 2 * Runs::kCount; ++i) {
-      const int run = i / 2, half = i % 2;
-      const float weight = info_.token_scales[run * Runs::kStride + fragment_.row + 8 * half];
-#pragma unroll
-      for (int feature = 0; feature < C::kFeatures; feature += 8) {
-        const float2 values = finish(run, feature, half, biases.of[feature / 8]);
-        float* pair = pair_at(run, feature, half);
-        pair[0] = values.x * weight, pair[1] = values.y * weight;
-      }
-    }
-    adds_bias_ = false;
+    for (int i = 0; i < Runs::kCount * Runs::kRegisters; ++i)
+      acc_[i] *=
+          info_.token_scales[i / Runs::kRegisters * Runs::kStride + Runs::row(fragment_) + i / 2 % 2 * 8];
+    is_finished_ = true;
   }
 
   // Transposes first, so that each store of a warp writes runs of adjacent elements, however they are
@@ -48,10 +41,10 @@ class TokenRowsEpilogue {
   template <class Out>
   __device__ __forceinline__ void store_direct() const {
     const OutputView& out = params_.args.out;
-    const int own_feature = tile_.feature + fragment_.row % 8,
+    const int own_feature = tile_.feature + Runs::first_feature(fragment_) + fragment_.row % 8,
               features = params_.args.problem.n - own_feature;
-    const int warp_row = uniform(fragment_.row / 8 * 8), rows = uniform(tile_.rows);
-    const Biases biases = load_biases();
+    const int warp_row = uniform(Runs::row(fragment_) / 8 * 8), rows = uniform(tile_.rows);
+    finish_in_place();
 #pragma unroll
     for (int i = 0; i < 2 * Runs::kCount; ++i) {
       const int run = i / 2, half = i % 2, first = run * Runs::kStride + warp_row + 8 * half;
@@ -59,8 +52,9 @@ class TokenRowsEpilogue {
       const int token = first + fragment_.column;
       Out* target = static_cast<Out*>(out.data) + (tile_.row + token) * out.row_stride + own_feature;
 #pragma unroll
-      for (int feature = 0; feature < C::kFeatures; feature += 8) {
-        const float2 values = transpose_8x8(finish(run, feature, half, biases.of[feature / 8]));
+      for (int feature = 0; feature < Runs::kFeatures; feature += 8) {
+        const float* pair = pair_at(run, feature, half);
+        const float2 values = transpose_8x8({pair[0], pair[1]});
         if (feature < features && token < rows) target[feature] = Out(values.x);
         if (feature < features && token + 1 < rows) target[out.row_stride + feature] = Out(values.y);
       }
@@ -72,35 +66,60 @@ class TokenRowsEpilogue {
   __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {
     const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x % kWarpgroup / kWarp);
     const int rows = uniform(tile_.rows);
-    const Biases biases = load_biases();
 #pragma unroll
-    for (int run = 0; run < Runs::kCount; ++run) {
-      const int first_box = run * 8 + warp * 2;
-      if (Staging<C>::first_token(fragment_.warpgroup, first_box) >= rows) break;
-      const auto packed = [&](int first, int half) {
-        return pack<Out>(finish(run, first, half, biases.of[first / 8]));
-      };
+    for (int start = 0; start < Runs::kFeatures; start += kMmaRows) {
+      const Factors factors = load_factors(start);
 #pragma unroll
-      for (int feature = 0; feature < C::kFeatures; feature += 16) {
-        cute::SM90_U32x4_STSM_N::copy(
-            packed(feature, 0), packed(feature, 1), packed(feature + 8, 0), packed(feature + 8, 1),
-            staging.at(first_box + feature / kMmaRows, lane % 16, feature % kMmaRows / 8 + lane / 16));
+      for (int run = 0; run < Runs::kCount; ++run) {
+        const int box = run * 8 + warp * 2 + start / kMmaRows;
+        if (Staging<C>::first_token(fragment_.warpgroup, box) >= rows) break;
+        const auto packed = [&](int first, int half) {
+          return pack<Out>(finish(run, start + first, half, factors));
+        };
+#pragma unroll
+        for (int feature = 0; feature < kMmaRows; feature += 16) {
+          cute::SM90_U32x4_STSM_N::copy(packed(feature, 0), packed(feature, 1), packed(feature + 8, 0),
+                                        packed(feature + 8, 1),
+                                        staging.at(box, lane % 16, feature / 8 + lane / 16));
+        }
       }
     }
   }
 
  private:
-  struct Biases {
-    float2 of[C::kFeatures / 8];
+  // Of 64 features, of which the thread has two in each eight.
+  struct Factors {
+    float2 scales[kMmaRows / 8];
+    float2 biases[kMmaRows / 8];
   };
 
-  // A load cannot pass a store, so all are done first.
-  __device__ __forceinline__ Biases load_biases() const {
-    Biases biases{};
+  // A load cannot pass a store, so they are done together.
+  __device__ __forceinline__ Factors load_factors(int start) const {
+    const int first = Runs::first_feature(fragment_) + start + fragment_.column;
+    Factors factors{};
 #pragma unroll
-    for (int i = 0; adds_bias_ && i < C::kFeatures / 8; ++i)
-      biases.of[i] = *reinterpret_cast<const float2*>(info_.bias + 8 * i + fragment_.column);
-    return biases;
+    for (int i = 0; i < kMmaRows / 8; ++i) {
+      factors.scales[i] = {1, 1};
+      if (is_finished_) continue;
+      if constexpr (C::kEpilogueScalesWeights)
+        factors.scales[i] = *reinterpret_cast<const float2*>(info_.weight_scales + first + 8 * i);
+      factors.biases[i] = *reinterpret_cast<const float2*>(info_.bias + first + 8 * i);
+    }
+    return factors;
+  }
+
+  __device__ __forceinline__ void finish_in_place() const {
+#pragma unroll
+    for (int start = 0; start < Runs::kFeatures; start += kMmaRows) {
+      const Factors factors = load_factors(start);
+#pragma unroll
+      for (int i = 0; i < 2 * Runs::kCount * kMmaRows / 8; ++i) {
+        const int half = i % 2, run = i / 2 % Runs::kCount, feature = start + i / (2 * Runs::kCount) * 8;
+        const float2 values = finish(run, feature, half, factors);
+        float* pair = pair_at(run, feature, half);
+        pair[0] = values.x, pair[1] = values.y;
+      }
+    }
   }
 
   // The sums of two adjacent features, from the 8 that start at `feature`, for one of the thread's tokens.
@@ -109,9 +128,11 @@ class TokenRowsEpilogue {
   }
 
   // Their final values.
-  __device__ __forceinline__ float2 finish(int run, int feature, int half, float2 biases) const {
+  __device__ __forceinline__ float2 finish(int run, int feature, int half, const Factors& factors) const {
     const float* pair = pair_at(run, feature, half);
-    return {pair[0] + biases.x, pair[1] + biases.y};
+    const float2 scales = factors.scales[feature % kMmaRows / 8],
+                 biases = factors.biases[feature % kMmaRows / 8];
+    return {fmaf(pair[0], scales.x, biases.x), fmaf(pair[1], scales.y, biases.y)};
   }
 
   const Params& params_;
@@ -119,7 +140,7 @@ class TokenRowsEpilogue {
   const Tile tile_;
   const Fragment& fragment_;
   float* acc_;
-  bool adds_bias_ = true;
+  bool is_finished_ = false;
 };
 
 }  // namespace g8::sm90

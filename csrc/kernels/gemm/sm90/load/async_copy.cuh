@@ -11,7 +11,11 @@ __device__ __forceinline__ void copy_word_async(uint32_t shared_address, const v
                : "memory");
 }
 
-// The same, for a row whose next words will be wanted soon. L2 fetches the whole line.
+__device__ __forceinline__ void copy_two_words_async(uint32_t shared_address, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address), "l"(source) : "memory");
+}
+
+// copy_word_async(), for a row whose next words will be wanted soon. L2 fetches the whole line.
 __device__ __forceinline__ void copy_word_of_line_async(uint32_t shared_address, const void* source,
                                                         int bytes) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address), "l"(source),
@@ -19,14 +23,13 @@ __device__ __forceinline__ void copy_word_of_line_async(uint32_t shared_address,
                : "memory");
 }
 
-// Starts copying vector `index` of an array of 16-byte vectors into shared memory, or zeros if it does not
-// exist.
-__device__ __forceinline__ void copy_vector_async(uint32_t shared_address, const void* vectors,
-                                                  uint32_t index, bool exists) {
+// Starts copying a row's 16-byte vector into shared memory, or zeros if it does not exist.
+__device__ __forceinline__ void copy_vector_async(uint32_t shared_address, const void* in_first_row,
+                                                  uint32_t row, uint32_t row_stride, bool exists) {
   asm volatile(
-      "{ .reg .pred p; .reg .b64 source; setp.eq.s32 p, %3, 0; mad.wide.u32 source, %2, 16, %1;"
+      "{ .reg .pred p; .reg .b64 source; setp.eq.s32 p, %3, 0; mad.wide.u32 source, %2, %4, %1;"
       "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, p; }" ::"r"(shared_address),
-      "l"(vectors), "r"(index), "r"(int{exists})
+      "l"(in_first_row), "r"(row), "r"(int{exists}), "r"(row_stride)
       : "memory");
 }
 

@@ -54,8 +54,7 @@ struct Producers {
         }
         pipeline.advance();
       }
-      if (Staging<C>::borrows_stage(params, tile.rows))
-        pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
+      if (borrows_stage<C>(params, tile)) pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
     });
     if constexpr (Tokens<C>::kCopies) wait_for_copies();
   }
@@ -91,7 +90,7 @@ struct Producers {
       }
       pipeline.advance();
     }
-    if (Staging<C>::borrows_stage(params, tile.rows)) pipeline.lend(1);
+    if (borrows_stage<C>(params, tile)) pipeline.lend(1);
   }
 };
 

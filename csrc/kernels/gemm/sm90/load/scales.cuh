@@ -4,6 +4,7 @@
 #include "kernels/common/numeric.cuh"
 #include "kernels/gemm/sm90/load/mxfp4_scales.cuh"
 #include "kernels/gemm/sm90/load/tokens.cuh"
+#include "kernels/gemm/sm90/load/weights.cuh"
 
 namespace g8::sm90 {
 
@@ -31,21 +32,32 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
     copy([&](int i) { return target + token_scale_position<C>(i); }, factors, tile.row, tile.rows);
   };
   const bool has_row_weights = !C::kWgrad && args.row_weights;
-  if constexpr (C::kEpilogueScalesTokens) {
+  if constexpr (C::kEpilogueScalesTokens)
     copy_for_tokens(has_row_weights ? displaced_scales : info.token_scales, args.x_scale);
-    if constexpr (!C::kHasStageScales)
-      copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
-  }
   if (has_row_weights) copy_for_tokens(info.token_scales, {args.row_weights, 0, 1});
+  if constexpr (C::kEpilogueScalesWeights && C::kGates) {
 #pragma unroll 1
-  for (int i = lane; i < C::kFeatures; i += kWarp) {
-    if constexpr (C::kWgrad) {
-      info.bias[i] = tile.k < 0 ? NAN : 0.0f;  // bad offsets make the gradient NaN
-      continue;
+    for (int i = lane; i < C::kFeatures; i += kWarp) {
+      copy_word_async(
+          cute::cast_smem_ptr_to_uint(info.weight_scales + i),
+          static_cast<const float*>(args.w_scale.data) + index(args.w_scale, weight_row<C>(args, tile, i)),
+          sizeof(float));
     }
-    const bool present = args.bias.data && i < features;
-    info.bias[i] =
-        present ? load_float(args.bias.data, args.bias_dtype, index(args.bias, tile.feature + i)) : 0.0f;
+  } else if constexpr (C::kEpilogueScalesWeights) {
+    copy([&](int i) { return info.weight_scales + i; }, args.w_scale, tile.feature, features);
+  }
+  // Biases may be 16-bit, so they pass through registers. Several are asked for at once.
+  constexpr int kAtOnce = ceil_div(C::kFeatures, 2 * kWarp);
+#pragma unroll 1
+  for (int first = lane; first < C::kFeatures; first += kAtOnce * kWarp) {
+    PendingFloat biases[kAtOnce];
+#pragma unroll
+    for (int i = 0; !C::kWgrad && args.bias.data && i < kAtOnce; ++i)
+      biases[i].load(args.bias.data, args.bias_dtype,
+                     index(args.bias, weight_row<C>(args, tile, first + i * kWarp)));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)  // bad offsets make a weight gradient NaN
+      info.bias[first + i * kWarp] = C::kWgrad && tile.k < 0 ? NAN : biases[i].widen(args.bias_dtype);
   }
   if (lane == 0) info.tile = tile;
 }
@@ -54,7 +66,7 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
 // calls it.
 template <class C>
 __device__ __forceinline__ void prefetch_weight_scales(const GemmArgs& args, const Tile& tile) {
-  constexpr int kRowsPerScale = C::kHasStageScales && C::kWeightScaleRows == 1 ? kBlockwiseBlock : 1;
+  constexpr int kRowsPerScale = !C::kEpilogueScalesWeights && C::kWeightScaleRows == 1 ? kBlockwiseBlock : 1;
   const InputFactors& scales = args.w_scale;
 #pragma unroll
   for (int row = threadIdx.x % kWarp; row < C::kFeatures; row += kWarp) {
@@ -85,6 +97,11 @@ class ScaleWords {
   // and a row's last word may end where the tensor does.
   __device__ bool is_async(int k) const {
     return !kBytes || (whole_words_ && (row_bytes_ % 4 == 0 || (k / kSliceBytes + kWords) * 4 <= row_bytes_));
+  }
+
+  // For float32 scales, where each lane has given its own first row.
+  __device__ __forceinline__ void copy_own(unsigned k, uint32_t* target) const {
+    copy_word_async(cute::cast_smem_ptr_to_uint(target), base_ + k / kSliceBytes * 4 * scales_.k_stride, 4);
   }
 
   // Copies that stage's words of `rows` (at most kRows) rows to target(word, row).
@@ -151,8 +168,7 @@ class BlockScales {
  public:
   __device__ __forceinline__ BlockScales(const Params& params, const Tile& tile)
       : tokens_(params.args.x_scale, tile.group, first_x_row<C>(params, tile), params.args.stored_k()),
-        weights_(params.args.w_scale, tile.group,
-                 C::kWeightScaleRows > 1 ? tile.feature : tile.feature / kBlockwiseBlock,
+        weights_(params.args.w_scale, tile.group, first_weight_scale(params.args, tile),
                  params.args.stored_k()),
         token_rows_(tile.rows),
         weight_rows_(min(C::kWeightScaleRows, params.args.problem.n - tile.feature)) {}
@@ -160,12 +176,15 @@ class BlockScales {
   // A whole warp calls this. Returns false if some scales were stored without cp.async.
   __device__ __forceinline__ bool start_copies(const Pipeline<C>& pipeline, int k) const {
     bool is_async = true;
-    if constexpr (C::kHasStageScales) {
+    if constexpr (!C::kEpilogueScalesWeights && C::kIsWide) {
+      if (threadIdx.x % kWarp < kWideScales)
+        weights_.copy_own(k, pipeline.weight_scales(0) + threadIdx.x % kWarp);
+    } else if constexpr (!C::kEpilogueScalesWeights) {
       weights_.template copy<C::kWeightScaleRows>(
           weight_rows_, k, [&](int slice, int row) { return pipeline.weight_scales(slice) + row; });
       is_async = weights_.is_async(k);
     }
-    if constexpr (C::kTokenScaleWords > 0) {
+    if constexpr (C::kTokenScaleWords > 0 && !Tokens<C>::kCopies) {
       tokens_.template copy<C::kTokens>(token_rows_, k, [&](int slice, int row) {
         return pipeline.token_scales(slice) + token_scale_position<C>(row);
       });
@@ -175,6 +194,16 @@ class BlockScales {
   }
 
  private:
+  // A wide tile has two for each warpgroup, one to a lane: of its gate rows and of its up rows.
+  static constexpr int kWideScales = 4;
+
+  __device__ __forceinline__ static int first_weight_scale(const GemmArgs& args, const Tile& tile) {
+    if constexpr (!C::kIsWide) return C::kWeightScaleRows > 1 ? tile.feature : tile.feature / kBlockwiseBlock;
+    const unsigned own = threadIdx.x % kWideScales;
+    return unsigned(weight_row<C>(args, tile, own / 2 * kBlockwiseBlock + own % 2 * kGateRun)) /
+           kBlockwiseBlock;
+  }
+
   const ScaleWords<C> tokens_, weights_;
   int token_rows_, weight_rows_;
 };

@@ -21,8 +21,8 @@ __device__ __forceinline__ int first_x_row(const Params& params, const Tile& til
 template <class C, TokenLoader = C::kTokenLoader>
 class Tokens;
 
-// A box may take in a neighbouring group's rows, whose results are never stored. In a cluster, the blocks
-// take turns at the boxes and multicast them.
+// A box may take in a neighbouring group's rows, whose results are never stored. Blocks that share
+// their tokens take turns at the boxes and multicast them.
 template <class C>
 class Tokens<C, TokenLoader::kTma> {
   static constexpr int kBoxBytes = C::kTokenBox * kSliceBytes;
@@ -44,14 +44,14 @@ class Tokens<C, TokenLoader::kTma> {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     uint64_t* barrier = address_of(pipeline.full());
 #pragma unroll
-    for (int first_box = 0; first_box < C::kTokens / C::kTokenBox; first_box += C::kCluster) {
-      const int box = first_box + blockIdx.x % C::kCluster;
+    for (int first_box = 0; first_box < C::kTokens / C::kTokenBox; first_box += C::kTokenSharers) {
+      const int box = first_box + blockIdx.x % C::kTokenSharers;
       if (box >= boxes_) break;
 #pragma unroll
       for (int slice = 0; slice < C::kTokenSlices; ++slice) {
         uint8_t* target = pipeline.tokens(slice) + box * kBoxBytes;
         const int column = k + slice * C::kTokenSliceK, row = first_row_ + box * C::kTokenBox;
-        if constexpr (C::kCluster > 1) {
+        if constexpr (C::kTokenSharers > 1) {
           cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map_, barrier, (1 << C::kCluster) - 1, kHint, target,
                                                  column, row);
         } else {
@@ -76,30 +76,28 @@ class Tokens<C, TokenLoader::kLateTma> : public Tokens<C, TokenLoader::kTma> {
 };
 
 // Reads each row from its token, so that an expert layer needs no sorted copy of x. Hopper's TMA cannot
-// gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would.
+// gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would. A
+// row's block scales come with it.
 template <class C>
 class Tokens<C, TokenLoader::kGather> {
   static constexpr int kRuns = C::kTokens / (2 * kWarp);
   static constexpr int kRowLanes = kSliceBytes / kVectorBytes;
   static constexpr int kRowsAtOnce = kWarp / kRowLanes;
-  static_assert(kRuns > 0 && C::kCluster == 1 && C::kTokenElementBytes == 1 && !C::kWgrad);
+  static_assert(kRuns > 0 && C::kTokenSharers == 1 && C::kTokenElementBytes == 1 && !C::kWgrad);
 
  public:
   static constexpr bool kCopies = true;
 
   __device__ __forceinline__ Tokens(const Params& params, const Tile& tile, int warp)
       : args_(params.args), first_row_(warp * kWarp), rows_(tile.rows - first_row_) {
-    // The eight lanes that copy a row hold the starts of their eight rows between them. Rows past the tile's
-    // end repeat its last, so that no copy needs a test.
-    const int own_row = threadIdx.x % kRowLanes * kRowsAtOnce + threadIdx.x % kWarp / kRowLanes;
+    // Rows past the tile's end repeat its last, so that no copy needs a test.
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int row = min(first_row_ + run * 2 * kWarp + own_row, tile.rows - 1);
-      starts_[run] = max(args_.slot_of_row[tile.row + max(row, 0)], 0);
+      const int row = min(held_row(run), tile.rows - 1);
+      tokens_[run] = max(args_.slot_of_row[max(tile.row + row, 0)], 0);
     }
 #pragma unroll
-    for (uint32_t& start : starts_)
-      start = start / args_.picks * static_cast<uint32_t>(args_.x.row_stride / kVectorBytes);
+    for (uint32_t& token : tokens_) token /= args_.picks;
   }
 
   __device__ static void prefetch_descriptor(const Params&) {}
@@ -117,27 +115,48 @@ class Tokens<C, TokenLoader::kGather> {
     for (int run = 0; run < kRuns; ++run) {
       if (run * 2 * kWarp >= rows_) break;
       // All the shuffles go first, or each copy would wait for its own.
-      uint32_t starts[kWarp / kRowsAtOnce];
+      uint32_t tokens[kWarp / kRowsAtOnce];
 #pragma unroll
       for (int row = 0; row < kWarp; row += kRowsAtOnce)
-        starts[row / kRowsAtOnce] = __shfl_sync(kAllLanes, starts_[run], row / kRowsAtOnce, kRowLanes);
+        tokens[row / kRowsAtOnce] = __shfl_sync(kAllLanes, tokens_[run], row / kRowsAtOnce, kRowLanes);
 #pragma unroll
       for (int row = 0; row < kWarp; row += kRowsAtOnce) {
         const uint32_t swizzled = (target ^ row % 8 * kVectorBytes) + (run * 2 * kWarp + row) * kSliceBytes;
 #pragma unroll
         for (int slice = 0; slice < C::kTokenSlices; ++slice) {
           copy_vector_async(swizzled + slice * C::kTokenSliceBytes, source + slice * kSliceBytes,
-                            starts[row / kRowsAtOnce], slice * kSliceBytes < columns_left);
+                            tokens[row / kRowsAtOnce], args_.x.row_stride,
+                            slice * kSliceBytes < columns_left);
         }
       }
+      if constexpr (C::kTokenScaleWords > 0) copy_scales(pipeline, k, run);
     }
   }
 
  private:
+  // The eight lanes that copy a row hold the tokens of their eight rows between them.
+  __device__ int held_row(int run) const {
+    return first_row_ + run * 2 * kWarp + threadIdx.x % kRowLanes * kRowsAtOnce +
+           threadIdx.x % kWarp / kRowLanes;
+  }
+
+  __device__ __forceinline__ void copy_scales(const Pipeline<C>& pipeline, unsigned k, int run) const {
+    const InputFactors& scales = args_.x_scale;
+#pragma unroll
+    for (int slice = 0; slice < C::kTokenSlices; ++slice) {
+      const bool exists = slice == 0 || k + slice * kSliceBytes < args_.problem.k;
+      const int64_t index =
+          tokens_[run] * scales.row_stride + (k / kSliceBytes + slice * exists) * scales.k_stride;
+      copy_word_async(
+          cute::cast_smem_ptr_to_uint(pipeline.token_scales(slice) + token_scale_position<C>(held_row(run))),
+          static_cast<const float*>(scales.data) + index, exists * sizeof(float));
+    }
+  }
+
   const GemmArgs& args_;
   int first_row_;
-  int rows_;                // from first_row_ on
-  uint32_t starts_[kRuns];  // of rows of x, in vectors
+  int rows_;  // from first_row_ on
+  uint32_t tokens_[kRuns];
 };
 
 }  // namespace g8::sm90

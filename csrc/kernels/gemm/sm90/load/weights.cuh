@@ -8,6 +8,16 @@
 
 namespace g8::sm90 {
 
+// Which of a group's weight rows is a tile's `index`-th. Past the end of the weights, it is one that exists.
+template <class C>
+__device__ __forceinline__ int weight_row(const GemmArgs& args, const Tile& tile, unsigned index) {
+  if constexpr (!C::kGates) return min(tile.feature + index, args.problem.n - 1);
+  const unsigned columns = args.problem.n / 2u, is_up = index / kGateRun % 2;
+  const int column =
+      min(tile.feature / 2u + index / (2 * kGateRun) * kGateRun + index % kGateRun, columns - 1);
+  return args.activation.gate == GateLayout::kInterleaved ? 2 * column + is_up : column + is_up * columns;
+}
+
 template <class C>
 class Weights {
   using Hint = cute::TMA::CacheHintSm90;
@@ -21,14 +31,29 @@ class Weights {
 
   // One thread calls this, for the stage that starts at `k`.
   __device__ __forceinline__ void start_tma(const Pipeline<C>& pipeline, int k) const {
+    if constexpr (C::kSharesWeights) multicast_half(pipeline, k);
 #pragma unroll
-    for (int slice = 0; slice < C::kWeightSlices; ++slice) {
+    for (int slice = 0; !C::kSharesWeights && slice < C::kWeightSlices; ++slice) {
       cute::SM90_TMA_LOAD_3D::copy(&map_, address_of(pipeline.full()), hint_, pipeline.weights(slice),
                                    k / C::kWeightsPerByte + slice * C::kWeightRowBytes, feature_, group_);
     }
   }
 
  private:
+  __device__ __forceinline__ void multicast_half(const Pipeline<C>& pipeline, int k) const {
+    constexpr uint16_t kBothBlocks = 3;
+    const unsigned first = blockIdx.x % 2 * (C::kFeatures / 2);
+    uint64_t* barrier = address_of(pipeline.full());
+    uint8_t* target = pipeline.weights(0) + first * kSliceBytes;
+    if constexpr (C::kGates) {
+      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, kBothBlocks, hint_, target, k, 0, 0,
+                                             (feature_ + first) / (2 * kGateRun), group_);
+    } else {
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, kBothBlocks, hint_, target, k, feature_ + first,
+                                             group_);
+    }
+  }
+
   const CUtensorMap& map_;
   uint64_t hint_;
   int feature_;

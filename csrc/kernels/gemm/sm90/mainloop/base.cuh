@@ -23,8 +23,10 @@ class MainloopBase {
       : pipeline_(pipeline), fragment_(fragment), acc_(acc) {}
 
  protected:
-  // More tokens go in two equal runs, which lets the compiler give both the same registers.
+  // More tokens go in two equal runs, which lets the compiler give both the same registers. A wide tile has a
+  // run for each 64 of a warpgroup's weight rows instead, and counts the second one's tokens from C::kTokens.
   static constexpr int kRun = kTokens <= kMaxRun ? kTokens : kTokens / 2;
+  static constexpr int kSecondRun = C::kIsWide ? C::kTokens : kRun < kTokens ? kRun : 0;
   static constexpr int kRunRegisters = kRun / 2;
 
   // Calls multiply(stage) as each stage lands. That must release it.
@@ -40,20 +42,47 @@ class MainloopBase {
     }
   }
 
+  // The same for a mainloop that has little time from one stage's last wgmma to the next stage's first. It
+  // calls multiply(stage, look_ahead), which must call look_ahead() while its last wgmmas run. That finds the
+  // next stage, and calls on_landing() if it has landed. One branch is then all that lies between the two.
+  template <class OnLanding, class Multiply>
+  __device__ __forceinline__ void for_each_stage_ahead(int count, OnLanding on_landing, Multiply multiply) {
+    SmemDescriptor next(pipeline_.weights(0));
+#pragma unroll 1
+    for (int left = uniform(count); left > 0;) {
+      pipeline_.wait_full();
+      on_landing();
+      bool has_landed;
+#pragma unroll 1
+      do {
+        stage_ = next;
+        multiply(Pipeline<C>(pipeline_), [&] {
+          pipeline_.advance();
+          next = SmemDescriptor(pipeline_.weights(0));
+          has_landed = pipeline_.is_full() & (--left > 0);
+          if (has_landed) on_landing();
+        });
+      } while (has_landed);
+    }
+  }
+
   // Calls visit(first token, is last) for each run, with both as compile-time constants.
   template <class Visit>
   __device__ __forceinline__ static void for_each_run(Visit visit) {
-    visit(std::integral_constant<int, 0>{}, std::bool_constant<kRun == kTokens>{});
-    if constexpr (kRun < kTokens) visit(std::integral_constant<int, kRun>{}, std::true_type{});
+    visit(std::integral_constant<int, 0>{}, std::bool_constant<kSecondRun == 0>{});
+    if constexpr (kSecondRun > 0) visit(std::integral_constant<int, kSecondRun>{}, std::true_type{});
   }
 
-  __device__ __forceinline__ void clear() { clear_registers<kTokens / 2>(acc_); }
+  __device__ __forceinline__ void clear() {
+    for_each_run([&](auto first, auto) { clear_registers<kRunRegisters>(acc_ + first / 2); });
+  }
 
   // Starts wgmma `step` of a slice, on kCount tokens from `first`.
   template <int kCount>
   __device__ __forceinline__ void mma(float* results, int first, int slice, int step, bool accumulate) const {
-    const int weights = slice * C::kWeightSliceBytes + fragment_.warpgroup * kMmaRows * kSliceBytes;
-    const int tokens = C::kWeightBytes + slice * C::kTokenSliceBytes + first * kSliceBytes;
+    const int row = (fragment_.warpgroup * (C::kIsWide ? 2 : 1) + first / C::kTokens) * kMmaRows;
+    const int weights = slice * C::kWeightSliceBytes + row * kSliceBytes;
+    const int tokens = C::kWeightBytes + slice * C::kTokenSliceBytes + first % C::kTokens * kSliceBytes;
     wgmma_e4m3<kCount>(results, stage_.at(weights + step * kMmaBytes), stage_.at(tokens + step * kMmaBytes),
                        accumulate);
   }

@@ -22,7 +22,8 @@ class Mainloop<C, kTokens, MainloopId::kBlockScaled> : public MainloopBase<C, kT
       const auto fetch_scales = [&] {
 #pragma unroll
         for (int slice = 0; slice < C::kWeightSlices; ++slice) {
-          const float weight_scale = __uint_as_float(*pipeline_.weight_scales(slice));
+          const float weight_scale =
+              C::kEpilogueScalesWeights ? 1 : __uint_as_float(*pipeline_.weight_scales(slice));
           uint32_t words[kTokens / 4];
           this->load_token_scales(0, slice, words);
 #pragma unroll
@@ -45,6 +46,11 @@ class Mainloop<C, kTokens, MainloopId::kBlockScaled> : public MainloopBase<C, kT
 
  private:
   float partial_[C::kWeightSlices * kRunRegisters];
+};
+
+template <class C, int kTokens>
+class Mainloop<C, kTokens, MainloopId::kMixedScaled> : public Mainloop<C, kTokens, MainloopId::kBlockScaled> {
+  using Mainloop<C, kTokens, MainloopId::kBlockScaled>::Mainloop;
 };
 
 // A weight gradient multiplies two activations, so each row of both has its own scale. There are no registers

@@ -1,6 +1,6 @@
 // The blockwise mainloop of large tiles. With tokens on the wgmma's flexible side, a thread meets a quarter
 // of their scales, and reading those for every 128 of K slows the tile by a third. So here they take the
-// 64-row side: the warpgroups take turns at runs of 64 tokens, each against all the tile's weights.
+// 64-row side, in runs of 64 against 128 weight rows.
 #pragma once
 
 #include "kernels/gemm/sm90/mainloop/base.cuh"
@@ -14,6 +14,8 @@ class Mainloop<C, kTokens, MainloopId::kBlockTokenRows> : public MainloopBase<C,
   using Base::fragment_, Base::pipeline_;
   using Runs = TokenRuns<C>;
   static constexpr int kRuns = kTokens / kMmaRows;
+  static constexpr int kWeightScales = C::kGates ? 2 : 1;  // gate rows and up rows alternate in eights
+  static constexpr int kScales = 2 * kWeightScales;
 
  public:
   using Base::Base;
@@ -22,50 +24,56 @@ class Mainloop<C, kTokens, MainloopId::kBlockTokenRows> : public MainloopBase<C,
 #pragma unroll
     for (int i = 0; i < Runs::kCount * Runs::kRegisters; ++i) this->acc_[i] = 0.0f;
     const int stages = ceil_div(k, C::kStageK);
-#pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage) multiply_stage();
+    if constexpr (kRuns == 0) {
+      pipeline_.discard(stages);
+    } else {
+      this->for_each_stage_ahead(
+          stages, [&] { fetch_scales(pipeline_); },
+          [&](const Pipeline<C>& stage, auto look_ahead) { multiply_stage(stage, look_ahead); });
+    }
   }
 
  private:
-  // A warpgroup is away from the tensor cores from one run's last wgmma to the next run's first, and barely
-  // has time to scale. So the next stage's scales are fetched during a wgmma, if they have landed by then.
-  __device__ __forceinline__ void multiply_stage() {
-    const Pipeline<C> current = pipeline_;
-    const SmemDescriptor weights(current.weights(0));
-    const SmemDescriptor tokens(current.tokens(0) + fragment_.warpgroup * kMmaRows * kSliceBytes);
-    pipeline_.advance();
-    if (!this->next_landed_) {
-      current.wait_full();
-      fetch_scales(current);
-    }
-    if constexpr (kRuns == 0) current.release();
+  template <class LookAhead>
+  __device__ __forceinline__ void multiply_stage(const Pipeline<C>& stage, LookAhead look_ahead) {
+    const int weights = Runs::first_feature(fragment_) * kSliceBytes;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
+      const int tokens = C::kWeightBytes + (Runs::first_token(fragment_) + run * Runs::kStride) * kSliceBytes;
       const auto issue = [&] {
 #pragma unroll
         for (int step = 0; step < kMmasPerSlice; ++step) {
-          wgmma_e4m3<C::kFeatures>(partial_, tokens.at(run * Runs::kStride * kSliceBytes + step * kMmaBytes),
-                                   weights.at(step * kMmaBytes), step > 0);
+          wgmma_e4m3<Runs::kFeatures>(partial_, this->stage_.at(tokens + step * kMmaBytes),
+                                      this->stage_.at(weights + step * kMmaBytes), step > 0);
         }
       };
-      float scales[] = {token_scales_[run][0] * weight_scale_, token_scales_[run][1] * weight_scale_};
+      float scales[kScales];
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) scales[i] = token_scales_[run][i % 2] * weight_scales_[i / 2];
       run_wgmmas<Runs::kRegisters>(partial_, issue, [&] {
-        fence_operands<2>(scales);
-        if (run < kRuns - 1) return;
-        this->next_landed_ = pipeline_.is_full();
-        if (this->next_landed_) fetch_scales(pipeline_);
+        fence_operands<kScales>(scales);
+        if (run == kRuns - 1) look_ahead();
       });
-      if (run == kRuns - 1) current.release();
+      if (run == kRuns - 1) stage.release();
+      // Scale by scale, which spares the register file a third of its reads.
       float* acc = this->acc_ + run * Runs::kRegisters;
 #pragma unroll
-      for (int i = 0; i < Runs::kRegisters; ++i) acc[i] = fmaf(partial_[i], scales[i / 2 % 2], acc[i]);
+      for (int scale = 0; scale < kScales; ++scale) {
+#pragma unroll
+        for (int i = 0; i < Runs::kRegisters; ++i) {
+          if (i / 2 % kScales == scale) acc[i] = fmaf(partial_[i], scales[scale], acc[i]);
+        }
+      }
       fence_operands<Runs::kRegisters>(acc);
     }
   }
 
   __device__ __forceinline__ void fetch_scales(const Pipeline<C>& stage) {
-    const auto* tokens = reinterpret_cast<const float*>(stage.token_scales(0)) + fragment_.row;
-    weight_scale_ = __uint_as_float(*stage.weight_scales(0));
+    const auto* tokens = reinterpret_cast<const float*>(stage.token_scales(0)) + Runs::row(fragment_);
+    const auto* weights =
+        reinterpret_cast<const float2*>(stage.weight_scales(0)) + (C::kIsWide ? fragment_.warpgroup : 0);
+    weight_scales_[0] = C::kEpilogueScalesWeights ? 1 : weights->x;
+    if constexpr (C::kGates) weight_scales_[1] = weights->y;
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i)
       token_scales_[i / 2][i % 2] = tokens[i / 2 * Runs::kStride + i % 2 * 8];
@@ -73,7 +81,13 @@ class Mainloop<C, kTokens, MainloopId::kBlockTokenRows> : public MainloopBase<C,
 
   float partial_[Runs::kRegisters];
   float token_scales_[Runs::kCount][2];
-  float weight_scale_;
+  float weight_scales_[kWeightScales];
+};
+
+template <class C, int kTokens>
+class Mainloop<C, kTokens, MainloopId::kMixedTokenRows>
+    : public Mainloop<C, kTokens, MainloopId::kBlockTokenRows> {
+  using Mainloop<C, kTokens, MainloopId::kBlockTokenRows>::Mainloop;
 };
 
 }  // namespace g8::sm90

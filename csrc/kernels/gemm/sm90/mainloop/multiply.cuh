@@ -16,7 +16,9 @@ __device__ __forceinline__ void multiply_covering(Pipeline<C>& pipeline, const F
   if constexpr (kLow == kHigh) {
     Mainloop<C, kLow>(pipeline, fragment, acc).run(k);
     // Defining the unused accumulators only now leaves their registers free during the loop.
-    if constexpr (!C::kTokensOnRows) clear_registers<(C::kTokens - kLow) / 2>(acc + kLow / 2);
+#pragma unroll
+    for (int first = 0; !C::kTokensOnRows && first < C::kAccumulators; first += C::kTokens / 2)
+      clear_registers<(C::kTokens - kLow) / 2>(acc + first + kLow / 2);
   } else {
     constexpr int kMiddle = (kLow + kHigh) / 2 / C::kTokenStep * C::kTokenStep;
     if (tokens <= kMiddle) {
@@ -31,9 +33,10 @@ template <class C>
 __device__ __forceinline__ void multiply_tile(Pipeline<C>& pipeline, const Fragment& fragment, float* acc,
                                               int rows, int k) {
   if constexpr (C::kTokensOnRows) {
-    const int own_runs = ceil_div(rows - fragment.warpgroup * kMmaRows, TokenRuns<C>::kStride);
-    multiply_covering<C, 0, C::kTokens / C::kWarpgroups>(pipeline, fragment, acc,
-                                                         uniform(own_runs * kMmaRows), k);
+    using Runs = TokenRuns<C>;
+    const int own_runs = ceil_div(rows - Runs::first_token(fragment), Runs::kStride);
+    multiply_covering<C, 0, Runs::kCount * kMmaRows>(pipeline, fragment, acc, uniform(own_runs * kMmaRows),
+                                                     k);
   } else {
     multiply_covering<C, C::kTokenStep, C::kTokens>(pipeline, fragment, acc, rows, k);
   }

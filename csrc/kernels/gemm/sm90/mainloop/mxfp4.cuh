@@ -2,7 +2,8 @@
 //
 // A slice is 128 of K, so it has four blocks in each weight row. Each block is expanded under its scale's
 // ratio to the largest of the four, and that largest scales the slice's sum as it is added in float32.
-// Where a ratio is too small for e4m3, the warpgroup multiplies that slice block by block instead.
+// A row in which a ratio is too small for e4m3 takes that slice block by block instead. Either way a slice
+// adds one term to a row's sum, which depends on no other row.
 #pragma once
 
 #include "kernels/common/e2m1.cuh"
@@ -10,16 +11,6 @@
 #include "kernels/gemm/sm90/mainloop/base.cuh"
 
 namespace g8::sm90 {
-
-// Whether any thread of the warpgroup passes true. Barriers 0 to 2 are the scheduler's.
-template <class C>
-__device__ __forceinline__ bool any_in_warpgroup(bool value, int warpgroup) {
-  int result = value;
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p; }"
-               : "+r"(result)
-               : "r"(3 + (C::kWarpgroups > 1 ? warpgroup : 0)), "n"(kWarpgroup));
-  return uniform(result);
-}
 
 // A thread's view of one stage in shared memory. Its two weight rows are `half` 0 and 1. Four lanes have the
 // same rows, so each works on the scales of one row and slice, and they exchange the results.
@@ -47,7 +38,7 @@ class Mxfp4Stage {
       const int blocks = min(blocks_left - slice * kMmasPerSlice, kMmasPerSlice);
       bytes_ = blocks > 0 ? permute_bytes(bytes_, 0, 0x3210 & (1 << 4 * blocks) - 1) : 0;
     }
-    const uint32_t pairs = __vmaxu2(bytes_, bytes_ << 8), largest = max(pairs, pairs << 16) >> 24;
+    const uint32_t largest = largest_byte(bytes_);
     shifts_ = largest * kByteOnes - bytes_;
     largest_ = e8m0_to_float(largest);
   }
@@ -88,10 +79,9 @@ class Mxfp4Stage {
   float largest_;
 };
 
-// kBlocks blocks of weights as the wgmmas take them, with the scale of each row's sum.
-template <int kBlocks>
-struct ExpandedBlocks {
-  uint32_t weights[kBlocks][4];
+// A slice of weights as the wgmmas take them, with the scale of each row's sum.
+struct ExpandedSlice {
+  uint32_t weights[kMmasPerSlice][4];
   float scales[2];
 
   __device__ __forceinline__ void fence() {
@@ -104,7 +94,7 @@ template <class C, int kTokens>
 class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens> {
   using Base = MainloopBase<C, kTokens>;
   using Base::acc_, Base::fragment_, Base::pipeline_, Base::kRun, Base::kRunRegisters;
-  using Slice = ExpandedBlocks<kMmasPerSlice>;
+  using Slice = ExpandedSlice;
   static constexpr int kSlices = C::kTokenSlices;
 
  public:
@@ -122,15 +112,17 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
       Slice slices[kSlices];
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) slices[slice] = expand(stage, slice, ones);
-      if (__builtin_expect(any_in_warpgroup<C>(stage.may_shift_too_far(), fragment_.warpgroup), 0))
-        take_inexact_slices(stage, slices);
-      multiply<kSlices>(slices, 0, [&] { pipeline_.release(); });
+      if (__builtin_expect(any_in_warpgroup(stage.may_shift_too_far(), warpgroup()), 0))
+        take_inexact_rows(stage, slices);
+      multiply<kSlices>(slices, [&] { pipeline_.release(); });
       pipeline_.advance();
       blocks_left -= kSlices * kMmasPerSlice;
     } while (blocks_left > 0);
   }
 
  private:
+  __device__ int warpgroup() const { return C::kWarpgroups > 1 ? fragment_.warpgroup : 0; }
+
   __device__ __forceinline__ static Slice expand(const Mxfp4Stage<C>& stage, int slice, uint32_t ones) {
     Slice expanded;
 #pragma unroll
@@ -146,18 +138,17 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     return expanded;
   }
 
-  // Adds the products of kParts parts, which follow each other from `first_block` of the stage. Each is
-  // summed apart. `after` is called when the last wgmma is done.
-  template <int kParts, int kBlocks, class After>
-  __device__ __forceinline__ void multiply(ExpandedBlocks<kBlocks>* parts, int first_block, After after) {
-    const SmemDescriptor tokens(pipeline_.tokens(first_block / kMmasPerSlice) +
-                                first_block % kMmasPerSlice * kMmaBytes);
+  // Adds the products of the stage's first kParts slices. Each is summed apart. `after` is called when the
+  // last wgmma is done.
+  template <int kParts, class After>
+  __device__ __forceinline__ void multiply(Slice* parts, After after) {
+    const SmemDescriptor tokens(pipeline_.tokens(0));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) parts[part].fence();
     this->for_each_run([&](auto first, auto is_last) {
       run_wgmmas<kParts * kRunRegisters>(partial_, [&] {
 #pragma unroll
-        for (int i = 0; i < kParts * kBlocks; ++i) {
+        for (int i = 0; i < kParts * kMmasPerSlice; ++i) {
           const int part = i % kParts, block = i / kParts;
           wgmma_e4m3<kRun>(partial_ + part * kRunRegisters, parts[part].weights[block],
                            tokens.at(part * C::kTokenSliceBytes + first * kSliceBytes + block * kMmaBytes),
@@ -175,48 +166,65 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     });
   }
 
-  // Multiplies the slices that expansion has spoilt, and clears them. Earlier slices go first, so that
-  // every tile sums in the same order.
-  __device__ __forceinline__ void take_inexact_slices(const Mxfp4Stage<C>& stage, Slice (&slices)[kSlices]) {
+  // Multiplies the rows that expansion has spoilt, and clears them. Earlier slices go first, so that every
+  // tile sums in the same order.
+  __device__ __forceinline__ void take_inexact_rows(const Mxfp4Stage<C>& stage, Slice (&slices)[kSlices]) {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (!is_inexact(stage, slice)) continue;
+      const bool is_spoilt[] = {is_inexact(stage, slice, 0), is_inexact(stage, slice, 1)};
+      if (!any_in_warpgroup(is_spoilt[0] || is_spoilt[1], warpgroup())) continue;
       if (slice > 0) {
-        multiply<1>(slices, 0, [] {});
+        multiply<1>(slices, [] {});
         slices[0] = {};
       }
-      multiply_by_blocks(stage, slice);
-      slices[slice] = {};
+      multiply_by_blocks<0>(stage, slice, is_spoilt);
+#pragma unroll
+      for (int i = 0; i < 4 * kMmasPerSlice; ++i) {
+        if (is_spoilt[i % 2]) slices[slice].weights[i / 4][i % 4] = 0;
+      }
     }
   }
 
   // A quantizer gives a block of zeros the least scale, which does no harm.
-  __device__ __forceinline__ bool is_inexact(const Mxfp4Stage<C>& stage, int slice) const {
+  __device__ __forceinline__ bool is_inexact(const Mxfp4Stage<C>& stage, int slice, int half) const {
+    const uint32_t shifts = stage.shifts(slice, half);
     uint32_t lost = 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t shifts = stage.shifts(slice, half);
-#pragma unroll 1
-      for (int block = 0; block < kMmasPerSlice; ++block) {
-        const int in_stage = slice * kMmasPerSlice + block;
-        if (byte_of(shifts, block) > kMaxE2m1Shift)
-          lost |= stage.codes(in_stage, half, 0) | stage.codes(in_stage, half, 1);
-      }
-    }
-    return any_in_warpgroup<C>(lost & 0x7777, fragment_.warpgroup);
-  }
-
-  __device__ __forceinline__ void multiply_by_blocks(const Mxfp4Stage<C>& stage, int slice) {
 #pragma unroll 1
     for (int block = 0; block < kMmasPerSlice; ++block) {
-      ExpandedBlocks<1> expanded;
+      const int in_stage = slice * kMmasPerSlice + block;
+      if (byte_of(shifts, block) > kMaxE2m1Shift)
+        lost |= stage.codes(in_stage, half, 0) | stage.codes(in_stage, half, 1);
+    }
+    return any_in_row(lost & 0x7777);
+  }
+
+  // A few tokens at a time, since their terms need registers of their own.
+  template <int kFirst>
+  __device__ __forceinline__ void multiply_by_blocks(const Mxfp4Stage<C>& stage, int slice,
+                                                     const bool (&is_wanted)[2]) {
+    constexpr int kCount = smaller(kTokens - kFirst, C::kWarpgroups > 1 ? 48 : 32);
+    float terms[kCount / 2] = {};
+#pragma unroll 1
+    for (int block = 0; block < kMmasPerSlice; ++block) {
+      uint32_t weights[4];
+      float scales[2], sums[kCount / 2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        stage.expand(slice * kMmasPerSlice + block, half, E2m1Table(0), expanded.weights[0]);
-        expanded.scales[half] = e8m0_to_float(byte_of(stage.scale_bytes(slice, half), block));
+        stage.expand(slice * kMmasPerSlice + block, half, E2m1Table(0), weights);
+        const float scale = e8m0_to_float(byte_of(stage.scale_bytes(slice, half), block));
+        scales[half] = is_wanted[half] ? scale : 0;
       }
-      multiply<1>(&expanded, slice * kMmasPerSlice + block, [] {});
+      fence_operands<4>(weights);
+      const SmemDescriptor tokens(pipeline_.tokens(slice) + block * kMmaBytes);
+      run_wgmmas<kCount / 2>(
+          sums, [&] { wgmma_e4m3<kCount>(sums, weights, tokens.at(kFirst * kSliceBytes), false); });
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) terms[i] = fmaf(sums[i], scales[i / 2 % 2], terms[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) acc_[kFirst / 2 + i] += terms[i];
+    fence_operands<kCount / 2>(acc_ + kFirst / 2);
+    if constexpr (kFirst + kCount < kTokens) multiply_by_blocks<kFirst + kCount>(stage, slice, is_wanted);
   }
 
   float partial_[kSlices * kRunRegisters];

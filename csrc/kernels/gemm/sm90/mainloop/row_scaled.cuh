@@ -21,10 +21,14 @@ class Mainloop<C, kTokens, MainloopId::kRowFast> : public MainloopBase<C, kToken
     this->for_each_stage(ceil_div(k, C::kStageK), [&](int stage) {
       run_wgmmas<kTokens / 2>(this->acc_, [&] {
 #pragma unroll
-        for (int i = 0; i < C::kWeightSlices * kMmasPerSlice; ++i)
-          this->template mma<kTokens>(this->acc_, 0, i / kMmasPerSlice, i % kMmasPerSlice,
-                                      i > 0 || stage > 0);
+        for (int i = 0; i < C::kWeightSlices * kMmasPerSlice; ++i) {
+#pragma unroll
+          for (int first = 0; first < 2 * C::kAccumulators; first += C::kTokens)
+            this->template mma<kTokens>(this->acc_ + first / 2, first, i / kMmasPerSlice, i % kMmasPerSlice,
+                                        i > 0 || stage > 0);
+        }
       });
+      if constexpr (C::kIsWide) fence_operands<kTokens / 2>(this->acc_ + C::kTokens / 2);
       this->pipeline_.release();
     });
   }
@@ -44,28 +48,23 @@ class Mainloop<C, kTokens, MainloopId::kRowPrecise> : public MainloopBase<C, kTo
     // stage.
     const int steps = ceil_div(k, kMmaBytes);
     this->clear();
-    this->for_each_stage(C::kWgrad ? steps / kMmasPerSlice : ceil_div(k, C::kStageK), [&](int) {
+    const auto multiply = [&](const Pipeline<C>& stage, auto look_ahead) {
       this->for_each_run([&](auto first, auto is_last) {
-        run_wgmmas<C::kWeightSlices * kRunRegisters>(
-            partial_, [&] { this->mma_slices(partial_, first); }, [&] { peek_at_next_stage(first); });
-        if (is_last) pipeline_.release();
+        const auto issue = [&] { this->mma_slices(partial_, first); };
+        run_wgmmas<C::kWeightSlices * kRunRegisters>(partial_, issue, [&] {
+          if (is_last) look_ahead();
+        });
+        if (is_last) stage.release();
         add_partials(first);
       });
-    });
+    };
+    this->for_each_stage_ahead(C::kWgrad ? steps / kMmasPerSlice : ceil_div(k, C::kStageK), [] {}, multiply);
     if constexpr (C::kWgrad) {
       if (steps % kMmasPerSlice) multiply_part_of_stage(steps % kMmasPerSlice);
     }
   }
 
  private:
-  // There is little time between two runs, so the barrier is asked while the second would be waiting anyway.
-  __device__ __forceinline__ void peek_at_next_stage(int first) {
-    if (first == 0) return;
-    Pipeline<C> next = pipeline_;
-    next.advance();
-    this->next_landed_ = next.is_full();
-  }
-
   __device__ __forceinline__ void add_partials(int first) {
 #pragma unroll
     for (int i = 0; i < C::kWeightSlices * kRunRegisters; ++i)

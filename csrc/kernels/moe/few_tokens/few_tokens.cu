@@ -1,0 +1,231 @@
+// The two kernels. The first routes, quantizes x, multiplies by up and gates. The second quantizes the gated
+// values and multiplies by down. Each reads a picked expert's weights once, and no block waits for another.
+//
+// The second starts beside the first, and has filled its ring when that ends. The first asks L2 for what
+// comes next, so memory does not idle in between.
+#include "kernels/moe/few_tokens/operands.cuh"
+
+extern "C" int g8_trial[16];
+
+namespace g8::few_tokens {
+
+// A thread's results are its row of each half of a unit, for the job's rows column() and column() + 1.
+__device__ __forceinline__ unsigned column() { return threadIdx.x % 4 * 2; }
+__device__ __forceinline__ unsigned row_in_group() { return threadIdx.x % kWarp / 4; }
+
+// The first warpgroup calls this. `store` gets a unit's number and the thread's results, before they are
+// rounded.
+template <Scaling kScaling, class Store>
+__device__ __forceinline__ void multiply_share(const Params& params, const Gemm& gemm, const Share& share,
+                                               Store store) {
+  Control& control = control_of(gemm);
+  const int warp = sm90::uniform(threadIdx.x / kWarp), end = gemm.projection.k;
+  const float* token_scales = shared_at<float>(gemm.shared.token_scales) + column();
+  const float* scales = shared_at<float>(gemm.shared.scales);
+  sm90::RingCursor stage;
+#pragma unroll 1
+  for (Steps steps(share); !steps.is_done();) {
+    const bool has_unit = warp < steps.units();
+    const int unit = steps.unit + (has_unit ? warp : 0), first_group = 2 * (unit - share.first_unit);
+    float sums[kSums] = {};
+#pragma unroll 1
+    do {
+      const sm90::SmemDescriptor weights(shared_at<uint8_t>(stage.index * kStepBytes));
+      const Tokens tokens{gemm.shared.operand + steps.k * params.tokens.value, params.tokens.value};
+      float slices[2 * kSums] = {};
+      control.full[stage.index].wait(stage.phase);
+      multiply(weights, tokens, slices);
+      if (threadIdx.x % kWarp == 0) control.empty[stage.index].arrive();
+#pragma unroll
+      for (int i = 0; i < 2 * kSums; ++i) {
+        const unsigned slice = unsigned(steps.k) / kSlice + i / kSums, own = i % kSums;
+        if (i < kSums || slice < gemm.slices.value)
+          sums[own] = add_slice<kScaling>(sums[own], slices[i], token_scales[slice * kColumns + own % 2],
+                                          scales[(first_group + own / 2) * gemm.slices.value + slice]);
+      }
+      steps.advance(end), stage.advance(gemm.shared.stages);
+    } while (steps.k > 0);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      const int row = (first_group + i / 2) * kGroupRows + row_in_group();
+      const float bias = gemm.projection.bias.data ? shared_at<float>(gemm.shared.biases)[row] : 0;
+      sums[i] = finish<kScaling>(sums[i], token_scales[i % 2], scales[row], bias);
+    }
+    if (has_unit) store(unit, sums);
+    __syncwarp();
+  }
+}
+
+template <Scaling kScaling, bool kIsUp>
+__device__ __forceinline__ void consume(const Params& params, const Gemm& gemm, const Share& share) {
+  const Layer& layer = params.layer;
+  const Control& control = control_of(gemm);
+  int slots[2];
+  float weights[] = {1, 1};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    slots[i] = column() + i < control.rows ? control.slots[column() + i] : -1;
+    // A pick may be too large for float16 until it has been weighted.
+    if (!kIsUp && slots[i] >= 0 && layer.gemm_dtype == Dtype::kFloat16 && !layer.weight_input)
+      weights[i] = load_float(layer.weights, layer.weight_dtype, slots[i]);
+  }
+  __syncwarp();
+  multiply_share<kScaling>(params, gemm, share, [&](int unit, const float (&results)[kSums]) {
+    const int feature = unit * kGroupRows + row_in_group();
+    if constexpr (kIsUp) {
+      float gates[] = {results[0], results[1]}, ups[] = {results[2], results[3]};
+      round_to(layer.gemm_dtype, gates), round_to(layer.gemm_dtype, ups);
+      apply_gate(gates, ups, layer.activation, clamps(layer.activation));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (slots[i] >= 0)
+          store_float(params.rows.gated, params.down.input.dtype, slots[i] * gemm.half_rows + feature,
+                      gates[i]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        const int index = (2 * slots[i % 2] + i / 2) * gemm.half_rows + feature;
+        if (slots[i % 2] >= 0)
+          store_float(params.rows.results, layer.gemm_dtype, index, results[i] * weights[i % 2]);
+      }
+    }
+  });
+}
+
+template <Scaling kScaling, bool kIsUp>
+__global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_constant__ Params params) {
+  const Gemm& gemm = kIsUp ? params.up : params.down;
+  Control& control = control_of(gemm);
+  const int warp = sm90::uniform(threadIdx.x / kWarp);
+  const bool loads = warp == kThreads / kWarp - 1;
+  if (threadIdx.x < kMaxStages)
+    control.full[threadIdx.x].init(1), control.empty[threadIdx.x].init(kStepWarps);
+  if (threadIdx.x < kColumns) control.maxima[threadIdx.x] = 0;
+  if (threadIdx.x == kWarp) gemm.maps.prefetch(gemm.projection);
+  cutlass::arch::fence_barrier_init();
+  __syncthreads();
+  // The second kernel starts only once the first has passed this wait, so it finds the ids and weights final.
+  if constexpr (kIsUp) pdl_wait();
+
+  Share next{};
+  if (loads) {
+    const Routing routing(params);
+    const Share own = routing.share(gemm);
+    WeightLoader(gemm, own).fill_ring();
+    routing.describe_job(control, own);
+    if constexpr (kIsUp) next = routing.share(params.down);
+    if (kIsUp && blockIdx.x == 0) routing.write_rows();
+  }
+  __syncthreads();
+  const Share share{sm90::uniform(control.share.group), sm90::uniform(control.share.first_unit),
+                    sm90::uniform(control.share.units)};
+  fetch_factors<kScaling>(gemm, share);
+  if constexpr (!kIsUp) pdl_wait();
+  stage_rows<has_token_blocks(kScaling), kIsUp>(params, gemm);
+  sm90::wait_for_copies();
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+
+  if (warp < kStepWarps) consume<kScaling, kIsUp>(params, gemm, share);
+  if (loads) {
+    WeightLoader(gemm, share).load_the_rest();
+    if constexpr (kIsUp) WeightLoader(params.down, next).prefetch(params.prefetched_steps);
+  }
+}
+
+namespace {
+
+constexpr int kMinStages = 3;
+constexpr int kMaxColumns = 1 << 15;
+
+// A block has at most `units`.
+SharedLayout shared_layout(const Projection& projection, int tokens, int units, int stages) {
+  const int padded_k = round_up(projection.k, kStepK);
+  SharedPlan shared;
+  shared.take(stages * kStepBytes);
+  SharedLayout layout{stages};
+  layout.operand = shared.take(padded_k * tokens);
+  layout.token_scales = shared.take(4 * kColumns * padded_k / kSlice);
+  layout.scales = shared.take(4 * 2 * units * group_scale_words(projection.scaling, projection.k));
+  layout.biases = shared.take(projection.bias.data ? 4 * units * kUnitRows : 0);
+  layout.control = shared.take(sizeof(Control));
+  layout.bytes = shared.bytes();
+  return layout;
+}
+
+Gemm gemm_of(const Projection& projection, int groups, int half_rows, Halves halves,
+             const QuantizeArgs& input, const SharedLayout& shared) {
+  return {WeightMaps::of(projection, groups, half_rows, halves),
+          projection,
+          halves,
+          half_rows,
+          input,
+          Divisor::of(round_up(projection.k, kStepK) / kVector),
+          Divisor::of(ceil_div(projection.k, kSlice)),
+          shared};
+}
+
+template <Scaling kScaling, bool kIsUp>
+void launch_gemm(const Params& params, int blocks, cudaStream_t stream) {
+  allow_all_shared_memory<few_tokens_kernel<kScaling, kIsUp>>();
+  launch(few_tokens_kernel<kScaling, kIsUp>,
+         {blocks, kThreads, (kIsUp ? params.up : params.down).shared.bytes}, stream, params);
+}
+
+template <Scaling kUp, Scaling kDown>
+void launch_both(const Params& params, int blocks, cudaStream_t stream) {
+  launch_gemm<kUp, true>(params, blocks, stream);
+  launch_gemm<kDown, false>(params, blocks, stream);
+}
+
+}  // namespace
+
+std::optional<Layout> lay_out(const Layer& layer, const Gpu& gpu) {
+  const int tokens = layer.tokens.groups.rows, slots = layer.picks.slots, hidden = layer.up.k,
+            inner = layer.down.k;
+  if (g8_trial[4] < 0) return std::nullopt;
+  if (layer.up.scaling != Scaling::kRowPrecise && layer.up.scaling != Scaling::kBlock128) return std::nullopt;
+  if (layer.shares_scale || !layer.activation.is_gated() || !has_whole_vectors(layer.tokens))
+    return std::nullopt;
+  if (tokens > kMaxTokens || slots < 1 || slots > std::min(kMaxSlots, gpu.sm_count)) return std::nullopt;
+  if (inner % kVector || std::max(hidden, inner) > kMaxColumns) return std::nullopt;
+
+  const int job_blocks = gpu.sm_count / std::min(slots, layer.groups + slots / tokens);
+  const auto with_stages = [&](int stages) {
+    return Layout{gpu.sm_count,
+                  shared_layout(layer.up, tokens, ceil_div(inner / kGroupRows, job_blocks), stages),
+                  shared_layout(layer.down, tokens, ceil_div(hidden / kUnitRows, job_blocks), stages)};
+  };
+  // A block of each kernel must fit on an SM together.
+  const Layout bare = with_stages(0);
+  const int spare = gpu.shared_bytes_per_sm - 2 * (sm90::kReservedSharedBytes + sm90::kLineBytes) -
+                    bare.up.bytes - bare.down.bytes;
+  const int stages = std::min(spare / (2 * kStepBytes), g8_trial[4] ? g8_trial[4] : kMaxStages);
+  return stages < kMinStages ? std::nullopt : std::optional(with_stages(stages));
+}
+
+void launch_layer(const Layer& layer, const Layout& layout, const Rows& rows, cudaStream_t stream) {
+  const int tokens = layer.tokens.groups.rows, hidden = layer.up.k, inner = layer.down.k;
+  QuantizeArgs gated = layer.tokens;
+  gated.x = {rows.gated, inner};
+  gated.dtype = has_token_blocks(layer.down.scaling) ? Dtype::kBfloat16 : Dtype::kFloat32;
+  gated.columns = inner;
+  const Params params{
+      gemm_of(layer.up, layer.groups, inner, halves_of(layer.activation), layer.tokens, layout.up),
+      gemm_of(layer.down, layer.groups, hidden / 2, Halves::kConsecutive, gated, layout.down),
+      layer,
+      rows,
+      Divisor::of(tokens),
+      Divisor::of(layer.picks.slots / tokens),
+      g8_trial[5]};
+  switch (layer.down.scaling) {
+    case Scaling::kBlock128:
+      return launch_both<Scaling::kBlock128, Scaling::kBlock128>(params, layout.blocks, stream);
+    case Scaling::kMixed:
+      return launch_both<Scaling::kRowPrecise, Scaling::kMixed>(params, layout.blocks, stream);
+    default: return launch_both<Scaling::kRowPrecise, Scaling::kRowPrecise>(params, layout.blocks, stream);
+  }
+}
+
+}  // namespace g8::few_tokens
