@@ -13,7 +13,7 @@ import grouped_fp8 as g8
 from .. import reference
 from ..problems import skewed_loads
 
-TOKENS = (1, 16, 128, 1024, 8192)
+TOKENS = (1, 4, 16, 128, 1024, 8192)
 ROUTINGS = ("uniform", "skewed")
 ACTIVATIONS = {"swiglu": reference.swiglu, "gpt_oss": reference.gpt_oss}
 RECIPES = {

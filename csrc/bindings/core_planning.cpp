@@ -66,7 +66,9 @@ void bind_choices(py::module_& module) {
       [](const Gpu* gpu) {
         std::vector<std::string> names;
         for (const TileConfig& tile : kTiles) {
-          if (!gpu || tile.architecture == gpu->architecture) names.push_back(tile.name);
+          // A tile that shares its weights only gates, so no plain GEMM can be asked to take it.
+          if (!gpu || (tile.architecture == gpu->architecture && !tile.shares_weights))
+            names.push_back(tile.name);
         }
         return names;
       },

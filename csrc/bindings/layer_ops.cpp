@@ -55,8 +55,10 @@ struct GemmOptions {
 // For the GEMM that the tokens go to, which may gather them.
 GroupedGemm plan_for_tokens(const DispatchArgs& dispatching, const GemmArgs& args, GateLayout gate,
                             const Gpu& gpu, const Overrides& overrides) {
-  const bool may_gather = !dispatching.weights && dispatching.tokens.x.row_stride <= UINT32_MAX;
-  return {args.problem, gpu, overrides, {true, may_gather ? dispatching.tokens.groups.rows : 0, gate}};
+  const QuantizeArgs& x = dispatching.tokens;
+  const int64_t x_bytes = x.groups.rows * std::max<int64_t>(x.x.row_stride, x.columns);
+  const bool may_gather = !dispatching.weights && x_bytes < kMaxGatheredBytes;
+  return {args.problem, gpu, overrides, {true, may_gather ? x.groups.rows : 0, gate}};
 }
 
 // Dispatches the tokens and multiplies their rows. `args` has its groups and weights, and `set_output` gives
@@ -66,7 +68,7 @@ void multiply_tokens(const GroupedGemm& gemm, const Tensor& x, const OptionalTen
                      const Format& format, DispatchArgs dispatching, GemmArgs& args, Workspace& workspace,
                      const CudaCall& call, SetOutput set_output) {
   const int count = x.size(0), slots = args.problem.m;
-  const bool gathers_scales = gemm.gathers() && format.has_blocks();
+  const bool gathers_scales = gemm.gathers_scales();
   const int gathered_rows = x_scale ? 0 : count;  // a quantized x is read as it lies
   const Fp8Rows rows(workspace, format, gemm.gathers() ? gathered_rows : slots,
                      gathers_scales ? gathered_rows : slots, x.size(1), gathers_scales);
@@ -76,6 +78,7 @@ void multiply_tokens(const GroupedGemm& gemm, const Tensor& x, const OptionalTen
   if (x_scale && x_scale->dim() == 0) args.x_scale = {x_scale->data_ptr()};
 
   dispatching.keeps_token_order = gemm.gathers();
+  dispatching.scales_keep_token_order = gathers_scales;
   dispatching.tokens.data = rows.data();
   dispatching.tokens.scale = rows.scale();
   dispatching.next_weights = args.w;
@@ -142,7 +145,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const TensorInfo up_info{up_sizes, 2, up_args.out_dtype, dtype_name(dtype), x.get_device_index()};
   const Quantization job = check_quantize({up_info, false, recipe, activation, rounding, fold});
   // As gates_into_blocks() in the package's _moe/gating.py has it.
-  const bool is_rowwise = &recipe_named("moe", recipe) == &recipe_of(RecipeId::kRowwise);
+  const bool is_rowwise = std::string_view(recipe) == recipe_of(RecipeId::kRowwise).name;
   const bool has_blocks = job.activation.is_gated() && call.gpu().architecture == Architecture::kSm90 &&
                           (is_rowwise || job.format.id == FormatId::kFp8Block);
   const Format& inner_format = has_blocks ? format_of(FormatId::kFp8Block) : job.result_format();

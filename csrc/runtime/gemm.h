@@ -21,7 +21,10 @@ class GroupedGemm {
   // Whether run() wants x in token order, with GemmArgs::slot_of_row.
   bool gathers() const { return plan_.kernel && plan_.kernel->token_loader == TokenLoader::kGather; }
 
-  // Whether run() does that too, with GemmArgs::activation and out_scale.
+  // Whether it wants x_scale so too.
+  bool gathers_scales() const { return plan_.kernel && plan_.kernel->gathers_scales(); }
+
+  // Whether run() applies LayerFacts::gate and quantizes, with GemmArgs::activation and out_scale.
   bool gates() const { return plan_.kernel && plan_.kernel->epilogue == Epilogue::kGate; }
 
   // Device memory that run() needs beside its arguments. On Hopper it is usually 0.

@@ -9,9 +9,10 @@
 
 namespace g8::test {
 
-// Hopper's tiles come first.
+// Hopper's tiles come first, and those that only gate come last among them.
 inline constexpr int kSm90TileCount = 0
-#define G8_SM90_TILE(...) +1
+#define G8_SM90_TILE(name, features, tokens, tile_k, cluster, blocks_per_sm, staged_tokens, shares_weights) \
+  +!shares_weights
 #include "core/kernels.def"
     ;
 

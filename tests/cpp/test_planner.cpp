@@ -73,6 +73,26 @@ void test_gathering() {
   EXPECT(!gathers(8192, 8, 512, 7170) && !gathers(8192, 8, 512, 7168, Scaling::kMx));
 }
 
+void test_gating() {
+  const auto gates = [](int m, int n, Scaling scaling, GateLayout gate = GateLayout::kHalves,
+                        Overrides overrides = {}) {
+    const Problem problem{m, n, 4096, 64, Grouping::kOffsets, scaling};
+    const std::optional<Plan> plan =
+        sm90::gating_plan(problem, gate, make_plan(problem, kH100, overrides), kH100, overrides);
+    return plan && plan->kernel->epilogue == Epilogue::kGate && plan->shared.stages == 4;
+  };
+  for (Scaling scaling : {Scaling::kRowPrecise, Scaling::kRowFast, Scaling::kBlock128}) {
+    EXPECT(gates(65536, 2048, scaling) && !gates(64, 2048, scaling) && !gates(65536, 2050, scaling));
+    EXPECT(gates(64, 2048, scaling, GateLayout::kHalves, {sm90_256x128_c2}));
+    EXPECT(!gates(65536, 2048, scaling, GateLayout::kHalves, {sm90_128x256}));
+    EXPECT(!gates(65536, 2048, scaling, GateLayout::kHalves, {std::nullopt, 116}));
+  }
+  // The up half would start inside a warpgroup's block of scales.
+  EXPECT(!gates(65536, 2080, Scaling::kBlock128) &&
+         gates(65536, 2080, Scaling::kBlock128, GateLayout::kInterleaved));
+  EXPECT(!gates(65536, 2048, Scaling::kMx));
+}
+
 void test_two_launches_share_the_groups() {
   for (const Problem& problem : {Problem{32 * 4096, 4096, 7168, 32, Grouping::kMasked, Scaling::kMx},
                                  Problem{512, 2048, 5120, 128, Grouping::kOffsets, Scaling::kMx}}) {
@@ -116,7 +136,7 @@ void test_overrides() {
     if (kTiles[id].architecture != Architecture::kSm90) {
       EXPECT_REFUSED("not one of those for the NVIDIA H100",
                      make_plan({9, 9, 9, 1}, kH100, {static_cast<TileId>(id)}));
-    } else if (kTiles[id].cluster > 1) {
+    } else if (kTiles[id].cluster > 1 && !kTiles[id].shares_weights) {
       EXPECT_REFUSED("raise sm_limit", make_plan({9, 9, 9, 1}, kH100, {static_cast<TileId>(id), 1}));
     }
   }
@@ -135,6 +155,7 @@ int main() {
   test_an_sm_limit_takes_no_cluster();
   test_a_hot_expert_is_allowed_for();
   test_gathering();
+  test_gating();
   test_a_small_layer_takes_one_tile();
   test_two_launches_share_the_groups();
   test_blackwell_choices();

@@ -37,9 +37,11 @@ GATE_FUNCTIONS = {
 
 
 def activated(x, activation):
-    """By a name, or by the fields of a Gate."""
+    """By a name, by the fields of a Gate, or by a function."""
     if isinstance(activation, str):
         return ACTIVATIONS[activation](x)
+    if not isinstance(activation, g8.Gate):
+        return activation(x)
     gate, up = (x[..., 0::2], x[..., 1::2]) if activation.interleaved else x.chunk(2, -1)
     limit = activation.limit or math.inf
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.up_bias

@@ -5,7 +5,6 @@
 
 #include "core/sm90/cost_model.h"
 
-extern "C" int g8_trial[16];
 namespace g8::sm90 {
 namespace {
 
@@ -63,7 +62,6 @@ void rank(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<Ti
     const TileId id = static_cast<TileId>(index);
     const Kernel* kernel = find_kernel(id, problem);
     if (!kernel || only.value_or(id) != id) continue;
-    if (!only && is_wide(kernel->tile()) && problem.epilogue == Epilogue::kStore) continue;  // TRIAL
     if (kernel->tile().cluster > 1 && !only && !may_cluster(problem, gpu, sm_count)) continue;
     for (int tokens = kernel->tile().cluster_tokens(); tokens > 0;
          tokens = next_cut(problem, *kernel, tokens))
@@ -94,9 +92,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
 
   const int features = tile.cluster_features();
   const int slab_rows = has_slabs(problem.grouping) ? problem.m / problem.groups : 0;
-  Schedule schedule{
-      choice.tokens, kernel.cluster_token_step(),   slab_rows,
-      features,      ceil_div(problem.n, features), (g8_trial[2] ? g8_trial[2] : kBandFeatures) / features};
+  Schedule schedule{choice.tokens, kernel.cluster_token_step(),   slab_rows,
+                    features,      ceil_div(problem.n, features), kBandFeatures / features};
   const int64_t groups_with_rows = std::min(problem.groups, problem.m);
   const int64_t most_token_tiles = groups_with_rows + (problem.m - groups_with_rows) / choice.tokens;
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);

@@ -79,6 +79,14 @@ struct Kernel {
 
   constexpr int cluster_token_step() const { return token_step() * tile().token_parts(); }
 
+  constexpr int result_features() const { return tile().features / (epilogue == Epilogue::kGate ? 2 : 1); }
+
+  // Whether it reads block scales from their tokens too. In other tiles that costs more than dispatch saves.
+  constexpr bool gathers_scales() const {
+    return token_loader == TokenLoader::kGather && epilogue == Epilogue::kGate &&
+           has_token_blocks(mainloop().scaling);
+  }
+
   // Whether x has one scale a row, which waits for the epilogue.
   constexpr bool epilogue_scales_tokens() const {
     return is_row_scaled(mainloop().scaling) || mainloop().scaling == Scaling::kMxfp4;
@@ -144,7 +152,7 @@ struct SharedLayout {
 // Fits as many stages as `budget` bytes leave beside the group table.
 constexpr SharedLayout shared_layout(const Kernel& kernel, const Problem& problem, int budget) {
   const StageShape stage = kernel.stage();
-  const int staging_bytes = kernel.tile().staged_tokens * kernel.tile().features * 2;
+  const int staging_bytes = kernel.tile().staged_tokens * kernel.result_features() * 2;
   const bool displaces = problem.has_row_weights && kernel.epilogue_scales_tokens();
   const int displaced_bytes = displaces ? queued_tiles(kernel.tile()) * kernel.tile().tokens * 4 : 0;
   const int spare =

@@ -16,7 +16,7 @@ namespace {
 // Fewer bytes of copies than this stay in L2, and cost next to nothing.
 constexpr double kMinGatheredBytes = 8 << 20;
 // Gathering slows every tile of features a little, and saves the copies only once.
-constexpr double kMaxRowScaledFeatures = 2048, kMaxBlockScaledFeatures = 1280;
+constexpr double kMaxGatheringFeatures = 2048, kMaxBlockScaledFeatures = 1280;
 
 // A masked call is planned for full slabs, which often hold only this many rows.
 constexpr int kSmallGroupRows = 32;
@@ -60,8 +60,9 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides) {
   const double rows = problem.likely_rows(), copies = rows - tokens;
-  const double most_features =
-      is_row_scaled(problem.scaling) ? kMaxRowScaledFeatures : kMaxBlockScaledFeatures;
+  const double most_features = is_row_scaled(problem.scaling) || problem.epilogue == Epilogue::kGate
+                                   ? kMaxGatheringFeatures
+                                   : kMaxBlockScaledFeatures;
   const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
   if (!plain.kernel || problem.k % kVectorBytes || (g8_trial[1] ? g8_trial[1] < 0 : !pays))
     return std::nullopt;

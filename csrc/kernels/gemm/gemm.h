@@ -9,6 +9,8 @@
 
 namespace g8 {
 
+inline constexpr int64_t kMaxGatheredBytes = int64_t{kVectorBytes} << 32;
+
 struct GemmArgs {
   Problem problem;
   GroupsView groups;
@@ -28,8 +30,8 @@ struct GemmArgs {
   int padded_k = 0;
   bool w_scale_is_blocked = false;  // Blackwell only
   // For TokenLoader::kGather, row i of the problem is row slot_of_row[i] / picks of x. K must be a multiple
-  // of kVectorBytes, and x's stride must fit 32 bits. Scales in blocks are gathered too. Others still have
-  // one entry for each row of the problem.
+  // of kVectorBytes, and x must span under kMaxGatheredBytes. Unless the kernel gathers scales too, x_scale
+  // still has one entry for each row of the problem.
   const int* slot_of_row = nullptr;
   int picks = 1;
   // The ids that the groups are counted from, if the kernel before this one is still writing those, or if

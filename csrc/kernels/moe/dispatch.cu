@@ -109,8 +109,7 @@ class Targets {
     const auto store = [&](int row) {
       static_cast<Scale*>(scales.data)[row * scales.row_stride + block * scales.k_stride] = scale;
     };
-    if (!args_.keeps_token_order || args_.format != FormatId::kFp8Block)
-      return for_each_row(lane, lanes, store);
+    if (!args_.scales_keep_token_order) return for_each_row(lane, lanes, store);
     if (lane == 0) store(blockIdx.x);
   }
 
@@ -245,8 +244,9 @@ __global__ void __launch_bounds__(kMaxDispatchThreads)
 }
 
 void launch_dispatch(const DispatchArgs& args, DispatchPlan plan, cudaStream_t stream) {
-  if (args.tokens.dtype == Dtype::kE4m3 && args.keeps_token_order && !plan.routes) {
-    if (!args.x_scale.data) return;
+  const bool moves_only_scales = args.tokens.dtype == Dtype::kE4m3 && args.keeps_token_order && !plan.routes;
+  if (moves_only_scales && !args.x_scale.data) return;
+  if (moves_only_scales && plan.granularity == ScaleGranularity::kRow) {
     const int blocks = ceil_div(args.routing.picks.slots, kMaxDispatchThreads);
     return launch(move_scales_kernel, {blocks, kMaxDispatchThreads}, stream, args);
   }

@@ -34,9 +34,9 @@ struct DispatchArgs {
   InputFactors x_scale;  // of an e4m3 x; null if there are none to move
   FormatId format;       // of the result, before any folding
   bool fold;
-  // Data and block scales have a row for each token instead, for a GEMM that gathers. An e4m3 x's are not
-  // moved.
+  // Data has a row for each token instead, for a GEMM that gathers. An e4m3 x is then not even moved.
   bool keeps_token_order;
+  bool scales_keep_token_order;
   const void* weights;  // null, or one for each slot, which multiplies its token first
   Dtype weight_dtype;
   const bool* condition;   // null, or false if the caller has dropped every pick

@@ -16,6 +16,9 @@ from .chunks import is_over
 from .paths import on_rows, on_tokens
 from .rows import Picks, SortedRows
 
+# Hopper has kernels for so few, which are faster than `fast_accum`.
+MAX_FEW_TOKENS = 8
+
 
 def moe(
     x: Operand,
@@ -71,7 +74,7 @@ def moe(
     layer = checked_layer("moe", "x", x, data, w_up, w_down, bias_up, bias_down, activation, recipe, out, cache)
     if out is not None:
         check_out_is_not_recorded("moe", expert_weights)
-    if layer.recipe.fast_accum and is_over(9, data.shape[0]):  # the kernels for a few tokens are faster still
+    if layer.recipe.fast_accum and is_over(MAX_FEW_TOKENS + 1, data.shape[0]):
         layer = replace(layer, recipe=replace(layer.recipe, fast_accum=False))
     return on_tokens(layer, x, Picks(expert_ids, expert_weights, expert_map, weight_input), out)
 

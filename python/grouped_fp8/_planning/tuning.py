@@ -26,7 +26,9 @@ Entry = dict[str, Any]
 
 
 def problem_of(entry: Entry, where: str = "tune") -> _core.Problem:
-    return _core.Problem(where, *(entry[field] for field in ("layout", "m", "n", "k", "g", "recipe", "fast_accum")))
+    problem = _core.Problem(where, *(entry[field] for field in ("layout", "m", "n", "k", "g", "recipe", "fast_accum")))
+    problem.gates = entry.get("gate", False)
+    return problem
 
 
 def _check_entry(entry: object, where: str) -> None:
@@ -38,6 +40,8 @@ def _check_entry(entry: object, where: str) -> None:
         value = entry[field]
         if type(value) is not kind or not (entry[field].isprintable() if kind is str else 0 <= entry[field] < 2**31):
             raise ValueError(f"{where}: {field} must be {_RULES[kind]}, got {value!r:.60}")
+    if type(entry.get("gate", False)) is not bool:
+        raise ValueError(f"{where}: gate must be {_RULES[bool]}, got {entry['gate']!r:.60}")
     problem_of(entry, where.encode(errors="replace").decode())
 
 
@@ -55,7 +59,7 @@ def read_entries(path: Path) -> list[Entry]:
 
 def _key(entry: Entry) -> tuple[Any, ...]:
     fields = ("gpu", "recipe", "fast_accum", "layout", "g", "n", "k")
-    return *(entry[field] for field in fields), problem_of(entry).bucket_rows()
+    return *(entry[field] for field in fields), problem_of(entry).bucket_rows(), entry.get("gate", False)
 
 
 def save_entries(path: Path, entries: list[Entry]) -> None:
@@ -89,7 +93,9 @@ def _gpus_in_use() -> set[str]:
 
 
 def _is_known(entry: Entry) -> bool:
-    return entry["config"] in _core.tile_names() and problem_of(entry).accepts(entry["config"], entry["tokens"])
+    """A gate's entry may name a plain tile, which says that the gate is faster in a pass of its own."""
+    config, problems = entry["config"], (problem_of(entry), problem_of(entry | {"gate": False}))
+    return config in _core.tile_names() and any(problem.accepts(config, entry["tokens"]) for problem in problems)
 
 
 def _install(entries: list[Entry]) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _core, _ops
+from .._formats.gates import Gate, activation_options
 from .._formats.recipe import Recipe, kernel_recipe
 from .._formats.storage import ceil_div
 from .._linear.function import grouped_linear
@@ -20,6 +22,7 @@ from .workload import MIN_CALLS, Call, Operands, Routing, make_calls
 Choice = tuple[str, int]  # a configuration, and the widest that it cuts a group's tiles
 
 _TOLERANCE = 0.05  # of an element's size plus a typical one's; bfloat16 and fast accumulation take a fifth
+_GATE_TOLERANCE = 0.15  # a gate multiplies two such elements, and rounds their product to FP8
 _ENOUGH_MICROSECONDS = 2000  # for one graph; a call that long has passed more than L2 holds
 _LONG_MICROSECONDS = 300
 _HOPELESS_RATIO = 2.5
@@ -39,13 +42,16 @@ def evenly(shape: Shape, call: int) -> Tensor:
     return torch.full((shape.G,), shape.M // shape.G)
 
 
-def _forward(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
+def _forward(call: Call, recipe: Recipe, layout: str, gates: bool) -> Callable[[], Any]:
     x, w = call.operands.quantized(recipe)
-    if layout == "stacked":
-        return partial(grouped_linear, x, w, call.offs, recipe=recipe)
-    slabs = (call.shape.G, -1)
-    x = wrap(x.data.unflatten(0, slabs), x.scale.unflatten(0, slabs) if x.scale.ndim else x.scale, x.recipe)
-    return partial(grouped_linear, x, w, sizes=call.sizes if layout == "masked" else None, recipe=recipe)
+    offs, sizes = call.offs if layout == "stacked" else None, call.sizes if layout == "masked" else None
+    if layout != "stacked":
+        slabs = (call.shape.G, -1)
+        x = wrap(x.data.unflatten(0, slabs), x.scale.unflatten(0, slabs) if x.scale.ndim else x.scale, x.recipe)
+    if not gates:
+        return partial(grouped_linear, x, w, offs, sizes=sizes, recipe=recipe)
+    product = (x.data, x.scale, w.data, w.scale, None, recipe.name, recipe.fast_accum, torch.bfloat16)
+    return lambda: wrap(*_ops.gated_gemm(*product, offs, sizes, *activation_options(Gate())), Recipe("blockwise"))
 
 
 def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:
@@ -56,9 +62,9 @@ def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:
     return partial(_ops.wgrad_gemm, *operands)
 
 
-def runner(call: Call, recipe: Recipe, layout: str) -> Callable[[], Tensor]:
-    """The GEMM alone, on operands that are quantized now."""
-    return _weight_gradient(call, recipe) if layout == "wgrad" else _forward(call, recipe, layout)
+def runner(call: Call, recipe: Recipe, layout: str, gates: bool = False) -> Callable[[], Any]:
+    """The GEMM, on operands that are quantized now. With `gates`, its result goes through SwiGLU into FP8."""
+    return _weight_gradient(call, recipe) if layout == "wgrad" else _forward(call, recipe, layout, gates)
 
 
 def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16, w: Tensor | None = None) -> Tensor:
@@ -76,14 +82,17 @@ def expected_result(call: Call, layout: str, dtype: torch.dtype = torch.bfloat16
     return result
 
 
-def candidates(shape: Shape, recipe: Recipe, layout: str) -> list[Choice]:
+def candidates(shape: Shape, recipe: Recipe, layout: str, gates: bool = False) -> list[Choice]:
     gpu = target_gpu(None)
     problem = problem_for("tune", shape.M, shape.N, shape.K, shape.G, recipe, layout)
+    problem.gates = gates
     return _core.candidates(problem, gpu) if gpu else []
 
 
 class Trial:
     """One shape, layout and routing, whose data every recipe shares."""
+
+    gates = False
 
     def __init__(self, shape: Shape, layout: str, routing: Routing) -> None:
         self.shape, self.layout = shape, layout
@@ -94,20 +103,26 @@ class Trial:
     def _bounds(self, recipe: Recipe) -> tuple[Tensor, Tensor]:
         w = None if self.layout == "wgrad" else self._exact.operands.multiplied_weight(recipe)
         expected = expected_result(self._exact, self.layout, w=w)
+        expected = Gate()(expected) if self.gates else expected
         # Each group's gradient grows with its rows.
         typical = torch.linalg.vector_norm(expected, dim=(-2, -1), keepdim=True) / expected.shape[-2:].numel() ** 0.5
-        return expected, expected.abs().add_(typical).mul_(_TOLERANCE)
+        return expected, expected.abs().add_(typical).mul_(_GATE_TOLERANCE if self.gates else _TOLERANCE)
 
-    def _check(self, run: Callable[[], Tensor], choice: Choice, expected: Tensor, allowed: Tensor) -> None:
-        if not (run().view_as(expected).sub_(expected).abs_() <= allowed).all():
+    def _check(self, run: Callable[[], Any], choice: Choice, expected: Tensor, allowed: Tensor) -> None:
+        result = run()
+        if self.gates:  # which leaves the rows outside the groups unwritten
+            result = result.dequantize().reshape_as(expected).where(expected.any(-1, keepdim=True), 0)
+        if not (result.view_as(expected).sub_(expected).abs_() <= allowed).all():
             raise RuntimeError(f"{choice[0]} at {choice[1]} tokens gave a wrong result on {self.shape}, {self.layout}")
 
     def times(self, recipe: Recipe, rounds: int) -> dict[Choice, float]:
         """Microseconds for each candidate, all of which must give the right result."""
         choices = candidates(self.shape, recipe, self.layout)
+        choices += candidates(self.shape, recipe, self.layout, gates=True) if self.gates else []
         if not choices:
             return {}
-        exact, first = runner(self._exact, recipe, self.layout), runner(self._calls[0], recipe, self.layout)
+        run_on = partial(runner, recipe=recipe, layout=self.layout, gates=self.gates)
+        exact, first = run_on(self._exact), run_on(self._calls[0])
         timer, bounds, once = Queued(first), self._bounds(recipe), {}
         for choice in choices:
             with override(choice[0], tokens=choice[1]):
@@ -115,9 +130,15 @@ class Trial:
                 once[choice] = round(timer.microseconds(), 2)
         best, pool, graphs = min(once.values()), torch.cuda.graph_pool_handle(), {}
         count = ceil_div(_ENOUGH_MICROSECONDS, max(round(best), 1))
-        runs = [first, *(runner(call, recipe, self.layout) for call in self._calls[1:count])]
+        runs = [first, *map(run_on, self._calls[1:count])]
         for choice, microseconds in once.items():
             if microseconds < max(_HOPELESS_RATIO * best, _LONG_MICROSECONDS):
                 with override(choice[0], tokens=choice[1]):
                     graphs[choice] = Graph(runs, pool)
         return once | race(graphs, rounds, pause=0.0)
+
+
+class GateTrial(Trial):
+    """An up GEMM with its gate, which a plain tile leaves to a pass of its own."""
+
+    gates = True

@@ -62,6 +62,12 @@ def _fp8_kernel(recipe: Recipe, card: Card) -> _Kernel:
     return kernels[kernel_recipe(recipe)]
 
 
+def weights_us(count: float, recipe: Recipe, card: Card) -> float:
+    """The time of streaming so many weights."""
+    kernel = _fp8_kernel(recipe, card)
+    return count * (kernel.weight_bytes or kernel.element_bytes) / (card.bytes * kernel.bandwidth)
+
+
 def _gemm_parts(shape: Shape, kernel: _Kernel, card: Card) -> dict[str, float]:
     active = shape.G * (1 - (1 - 1 / shape.G) ** shape.M)
     rows = max(active * kernel.row_step, shape.M + active * kernel.row_step / 2)

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,13 @@ import torch
 
 from .. import _core
 from .._formats.recipe import PACKED, Recipe, kernel_recipe
+from .._moe.functions import MAX_FEW_TOKENS
+from .._moe.gating import BLOCK_RECIPES
 from .._planning.plan import problem_for, target_gpu
 from .._planning.tuning import Entry, read_entries, save_entries
-from .candidates import Trial, evenly, in_slabs
+from .candidates import Choice, GateTrial, Trial, evenly, in_slabs
 from .options import add_recipe_options, add_shape_options, recipe_from, shapes_from
-from .shapes import Shape
+from .shapes import TOKENS, Shape, read_models
 from .timing import ROUNDS
 from .workload import Routing, random_routing
 
@@ -42,6 +44,28 @@ def _jobs(shapes: list[Shape], layout: str, training: bool) -> list[tuple[Shape,
     return [(problem, kind) for (_, kind), problem in jobs.items()]
 
 
+@dataclass(frozen=True)
+class _Job:
+    shape: Shape
+    layout: str
+    recipe: Recipe
+    gates: bool = False  # it chooses between the gate in the up GEMM and in a pass of its own
+
+
+def _layer_jobs(arguments: argparse.Namespace, recipe: Recipe) -> list[_Job]:
+    """What else a model's layer runs on Hopper, where its gate writes blocks."""
+    if arguments.shapes is None or recipe.name not in BLOCK_RECIPES:
+        return []
+    jobs = []
+    for model in filter(lambda each: each.is_gated, read_models(arguments.shapes, arguments.tp, arguments.ep)):
+        layout = arguments.layout if model.count > 1 else "dense"
+        for tokens in (count for count in arguments.tokens or TOKENS if count > MAX_FEW_TOKENS):
+            up, down = model.shapes([tokens])
+            jobs.append(_Job(up, layout, recipe, gates=True))
+            jobs += [_Job(down, layout, Recipe("blockwise"))] if recipe.name == "rowwise" else []
+    return jobs
+
+
 def _routing(layout: str, arguments: argparse.Namespace) -> Routing:
     skewed = partial(random_routing, skew=arguments.skew)
     if layout == "masked":
@@ -49,19 +73,26 @@ def _routing(layout: str, arguments: argparse.Namespace) -> Routing:
     return skewed if layout in ("stacked", "wgrad") else evenly
 
 
-def _tune(shape: Shape, layout: str, recipe: Recipe, routing: Routing, gpu: _core.Gpu) -> tuple[Entry, str]:
+def _untuned_us(job: _Job, gpu: _core.Gpu, times: dict[Choice, float]) -> float:
+    shape = job.shape
+    problem = problem_for("tune", shape.M, shape.N, shape.K, shape.G, job.recipe, job.layout)
+    problem.gates = job.gates and _core.gates(problem, gpu)
+    return times[min(zip(_core.candidate_cycles([problem], gpu), _core.candidates(problem, gpu), strict=True))[1]]
+
+
+def _tune(job: _Job, routing: Routing, gpu: _core.Gpu) -> tuple[Entry, str]:
     """The fastest choice, and a line that compares it with the heuristic's."""
-    times = Trial(shape, layout, routing).times(recipe, ROUNDS)
+    shape, layout, recipe = job.shape, job.layout, job.recipe
+    times = (GateTrial if job.gates else Trial)(shape, layout, routing).times(recipe, ROUNDS)
     if not times:
         raise ValueError(f"{gpu.name} has no {recipe.name} kernel to tune")
-    best = min(times, key=times.__getitem__)
-    cycles = _core.candidate_cycles([problem_for("tune", shape.M, shape.N, shape.K, shape.G, recipe, layout)], gpu)
-    untuned = min(zip(cycles, times.values(), strict=True))[1]
+    best, untuned = min(times, key=times.__getitem__), _untuned_us(job, gpu, times)
     entry = {
         "gpu": gpu.name,
         "recipe": kernel_recipe(recipe),
         "fast_accum": recipe.fast_accum and layout != "wgrad",
         "layout": layout,
+        **({"gate": True} if job.gates else {}),
         **{letter.lower(): getattr(shape, letter) for letter in "MNKG"},
         "config": best[0],
         "tokens": best[1],
@@ -74,7 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
     recipe, output = recipe_from(arguments), arguments.output
     if arguments.training and recipe.name in PACKED:
         raise ValueError(f"--training needs trainable weights, got {recipe.name}; x's gradient runs as rowwise")
-    jobs = _jobs(shapes_from(arguments), arguments.layout, arguments.training)
+    jobs = [_Job(*each, recipe) for each in _jobs(shapes_from(arguments), arguments.layout, arguments.training)]
     if not (0 <= arguments.skew <= 10 and 0 < arguments.fill <= 1):
         raise ValueError(f"--skew must be from 0 to 10 and --fill up to 1, got {arguments.skew} and {arguments.fill}")
     if output.exists():
@@ -82,13 +113,15 @@ def run(arguments: argparse.Namespace) -> None:
     gpu = target_gpu(None)
     if gpu is None:
         raise ValueError("tuning needs a GPU that has kernels; `python -m grouped_fp8 info` says what runs here")
+    jobs += _layer_jobs(arguments, recipe) if _core.tile_names(gpu)[0].startswith("sm90") else []
     save_entries(output, [])  # fails now if it is going to
 
     too_large = 0
-    for number, (shape, layout) in enumerate(jobs, 1):
-        print(f"[{number}/{len(jobs)}] {layout}, {shape.label}: ", end="", flush=True)
+    for number, job in enumerate(jobs, 1):
+        variant = " with its gate" if job.gates else " on blocks" if job.recipe != recipe else ""
+        print(f"[{number}/{len(jobs)}] {job.layout}, {job.shape.label}{variant}: ", end="", flush=True)
         try:
-            entry, outcome = _tune(shape, layout, recipe, _routing(layout, arguments), gpu)
+            entry, outcome = _tune(job, _routing(job.layout, arguments), gpu)
             save_entries(output, [entry])
         except KeyboardInterrupt:
             print(f"interrupted. {output} keeps the {number - 1} that finished.")

@@ -7,6 +7,7 @@ import torch
 from cases import offsets, relative_error
 from draws import spread
 from layers import GATES, RECIPES, biases, expected_rows, problem, tolerance
+from reference import activated
 
 import grouped_fp8 as g8
 
@@ -57,7 +58,7 @@ def test_quantized_rows(device, recipe, layout):
 def test_full_slabs_and_a_callable(device):
     rows, w_up, w_down, *_ = problem(device, 20)
     y = g8.experts(rows.view(5, 4, -1), w_up, w_down, activation=lambda hidden: GATES[1](hidden))
-    wanted = expected_rows(rows, w_up, w_down, [4] * 5, RECIPES["rowwise"], GATES[1])
+    wanted = expected_rows(rows, w_up, w_down, [4] * 5, RECIPES["rowwise"], lambda hidden: activated(hidden, GATES[1]))
     assert relative_error(y.flatten(0, 1), wanted) < tolerance(device)
 
 

@@ -5,13 +5,14 @@ import random
 import pytest
 import torch
 from cases import offsets, relative_error
+from draws import GATING_TILE
 from layers import GATES, biases, expected, problem, tolerance
 from reference import activated, quantized, raw
 from torch.profiler import ProfilerActivity, profile
 
 import grouped_fp8 as g8
 
-GATING, APART = "sm90_256x128_c2", "sm90_128x256"
+APART = "sm90_128x256"
 RECIPES = [g8.Recipe("rowwise"), g8.Recipe("blockwise"), g8.Recipe("rowwise", fast_accum=True)]
 FLOATS = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32]
 ops = torch.ops.grouped_fp8
@@ -43,7 +44,7 @@ def test_every_maximum_that_bfloat16_holds():
     w[0, :128, 0] = 1
     w_scale = torch.linspace(1, 0.01, 256, device="cuda")[None]
     operands = (x, maxima, w.to(x.dtype), w_scale, None, "rowwise", False, torch.bfloat16, offsets([len(x)], "cuda"))
-    with g8.override(GATING):
+    with g8.override(GATING_TILE):
         data, scale = ops._gated_gemm(*operands, None, "relu", "halves", 1, None, 1)
     wanted = quantized((maxima[:, None] * w_scale[0, :128]).bfloat16(), "blockwise")
     assert torch.equal(raw(data), wanted[0])
@@ -57,7 +58,7 @@ def test_every_maximum_that_bfloat16_holds():
 def test_against_float64(recipe, activation):
     inputs = problem("cuda", 400, hidden=272, inner=192)
     options = {"activation": activation, **biases(*inputs[1:3])}
-    with g8.override(GATING):
+    with g8.override(GATING_TILE):
         y = g8.moe(*inputs, recipe=recipe, **options)
     wanted = expected(*inputs, recipe, **options)
     assert relative_error(y, wanted) < tolerance("cuda")
@@ -93,7 +94,7 @@ def test_the_bits_of_a_pass_of_its_own(seeds):
             torch.manual_seed(seed)
             rng = random.Random(seed)
             run = draw_call(rng)
-            with g8.override(GATING, rng.choice([None, None, 2, 6]), tokens=rng.choice([None, 128, 256])):
+            with g8.override(GATING_TILE, rng.choice([None, None, 2, 6]), tokens=rng.choice([None, 128, 256])):
                 y = run()
             with g8.override(APART):
                 torch.testing.assert_close(y, run(), rtol=0, atol=0, equal_nan=True, msg=f"seed {seed}")
@@ -116,5 +117,5 @@ def test_prefill_gates_in_its_gemm_unasked(recipe):
 @pytest.mark.hopper
 def test_bad_offsets_give_nan():
     x, w_up, w_down, *_ = problem("cuda", inner=128)
-    with g8.override(GATING):
+    with g8.override(GATING_TILE):
         assert g8.experts(x, w_up, w_down, torch.tensor([9, 3, 30, 31, 66]).cuda()).isnan().all()

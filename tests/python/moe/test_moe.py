@@ -76,7 +76,8 @@ def test_a_callable_sees_every_slot_and_idle_ones_reach_nothing(device, recipe):
         seen.append(hidden.shape)
         return ACTIVATIONS["swiglu"](hidden).where(hidden.any(1, keepdim=True), math.nan)
 
-    assert relative_error(g8.moe(*inputs, activation=gate, recipe=recipe), expected(*inputs, recipe)) < 0.015
+    wanted = expected(*inputs, recipe, ACTIVATIONS["swiglu"])
+    assert relative_error(g8.moe(*inputs, activation=gate, recipe=recipe), wanted) < 0.015
     assert seen == [(210, 272)]
 
 

@@ -228,7 +228,7 @@ def test_these_launch_every_kernel(monkeypatch):
         for recipe in RECIPES.values():
             test_expert_layer(recipe)
             test_quantizers(recipe.name, 70)
-        test_training_step("mxfp8", "sm90_128x256_c2")
+        test_training_step("mxfp8", g8.configs()[-1])
         test_a_layer_that_gathers("rowwise", "sm90_64x64")
         test_a_blockwise_gate_of_whole_blocks()
         test_mxfp4(3, None)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import offsets, random_operands
+from draws import GATING_TILE
 
 import grouped_fp8 as g8
 from grouped_fp8 import _core
@@ -197,6 +198,27 @@ def test_tuning_a_model_covers_the_gemms_of_its_layer(tmp_path, no_gpu, monkeypa
     main(f"tune --shapes {tmp_path} --tokens 5 --output {path}".split())
     assert "[2/2] stacked, experts-down m=10" in capsys.readouterr().out and g8.load_tuning(path) == 2
     assert source(10, 192, 512, 8) == source(10, 512, 96, 8) == "tuned"
+
+
+@pytest.mark.parametrize(("m", "config"), [(40_000, "sm90_128x256"), (16, GATING_TILE)])
+def test_a_gates_entry_overrules_the_planner(tmp_path, no_gpu, m, config):
+    plain, gpu = ENTRY | {"m": m, "n": 2048, "k": 4096}, _core.named_gpu("H100")
+    assert _core.gates(tuning.problem_of(plain), gpu) == (config != GATING_TILE)
+    tuning.save_entries(tmp_path / "t.json", [plain, plain | {"gate": True, "config": config, "tokens": 256}])
+    assert g8.load_tuning(tmp_path / "t.json") == 2
+    assert _core.gates(tuning.problem_of(plain), gpu) == (config == GATING_TILE)
+    assert g8.plan(m, 2048, 4096, 8, gpu="H100").name == ENTRY["config"]
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["stacked", "masked"])
+def test_tuning_a_layer_on_the_gpu(tmp_path, layout):
+    config = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 4096, "moe_intermediate_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    main(f"tune --shapes {tmp_path} --tokens 512 --layout {layout} -o {tmp_path / 't.json'}".split())
+    entries = {(each["n"], each["recipe"], "gate" in each) for each in tuning.read_entries(tmp_path / "t.json")}
+    assert {(2048, "rowwise", True), (4096, "blockwise", False)} < entries and g8.load_tuning(tmp_path / "t.json") == 4
 
 
 @pytest.mark.parametrize(

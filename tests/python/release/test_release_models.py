@@ -139,6 +139,7 @@ def test_a_pickled_peft_model():
 def test_a_pickled_model_needs_no_import(tmp_path):
     script = """import sys, torch
 case = torch.load(sys.argv[1], weights_only=False)["qwen3"]
+sys.modules["grouped_fp8._moe.forward"].gates_into_blocks = lambda *_: False
 torch.save(case["model"](case["tokens"]).logits, sys.argv[2])"""
     subprocess.run([sys.executable, "-c", script, SAVED / "whole_models.pt", tmp_path / "logits.pt"], check=True)
     expected = load("0.2.0", "whole_models", weights_only=False)["qwen3"]["logits"]

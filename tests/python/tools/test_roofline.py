@@ -65,15 +65,25 @@ def test_the_model_is_close_to_the_saved_measurements(tmp_path):
 
 
 def test_a_layer_is_the_sum_of_its_steps(tmp_path, recipe):
-    words = f"--recipe {recipe} --shapes qwen3 --tokens 1 8192"
-    layers, gemms = roofline(tmp_path, f"{words} --layer"), roofline(tmp_path, f"{words} --fuse swiglu")
-    for layer, up, down in zip(layers, gemms[::2], gemms[1::2], strict=True):
+    words, in_blocks = f"--recipe {recipe} --shapes qwen3 --tokens 16 8192", recipe in ("rowwise", "blockwise")
+    layers, ups = roofline(tmp_path, f"{words} --layer"), roofline(tmp_path, words)[::2]
+    downs = roofline(tmp_path, f"{words} --fuse swiglu" + " --recipe blockwise" * in_blocks)[1::2]
+    for layer, up, down in zip(layers, ups, downs, strict=True):
         steps = [layer[f"{step}_us"] for step in ("dispatch", "up", "activation", "down", "combine")]
-        assert steps[2:4] == [down["quantize_us"], down["fp8_gemm_us"]]
+        is_in_up = in_blocks and layer["tokens"] == 8192
+        assert steps[2:4] == [0 if is_in_up else down["quantize_us"], down["fp8_gemm_us"]]
         assert round(steps[1] / up["fp8_gemm_us"], 2) in (1.0, 1.1)  # the second if it gathers
         assert layer["fp8_us"] == pytest.approx(sum(steps), abs=0.03)
     # Qwen3-30B's combine reads eight BF16 rows of 2048 for each token, and writes one.
     assert layers[1]["combine_us"] == pytest.approx(8192 * 9 * 2048 * 2 / 3e6, rel=0.05)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_few_tokens_cost_little_more_than_their_weights(tmp_path, tokens):
+    layer = roofline(tmp_path, f"--shapes qwen3 --tokens {tokens} --layer")[0]
+    weight_bytes = 128 * (1 - (15 / 16) ** tokens) * 3 * 2048 * 768
+    assert layer["dispatch_us"] == layer["activation_us"] == layer["combine_us"] == 0
+    assert 3 < layer["fp8_us"] - weight_bytes / 3.15e6 < 8
 
 
 def test_a_layer_that_gathers_makes_no_copies(tmp_path):

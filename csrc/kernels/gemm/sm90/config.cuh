@@ -59,7 +59,7 @@ struct Config {
   static constexpr int kTokenSharers = kSharesWeights ? 1 : kCluster;
   static constexpr bool kIsWide = is_wide(kTile);
   static constexpr int kBlocksPerSm = kKernel.blocks_per_sm();
-  static constexpr int kStagedTokens = kTile.staged_tokens * (kGates ? 2 : 1);  // gated rows are half as long
+  static constexpr int kStagedTokens = kTile.staged_tokens;
   // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
   // that hold adjacent features, and registers that the blockwise weight gradient does not have.
   static constexpr bool kStagesOddRows = kTokensOnRows || kMainloopId == MainloopId::kBlockWgrad;
@@ -77,6 +77,7 @@ struct Config {
   static constexpr int kTokenSliceBytes = kStage.token_slice_bytes;
   static constexpr int kOperandBytes = kStage.operand_bytes();
   static constexpr int kTokenScaleWords = kStage.token_scale_words;
+  static constexpr bool kGathersScales = kKernel.gathers_scales();
   static constexpr int kSliceScaleWords = kStage.token_scale_words + kStage.weight_scale_words;
 
   static constexpr int kWarpgroups = warpgroups(kTile);
@@ -90,8 +91,9 @@ struct Config {
 
   static_assert(kBlockwiseBlock % (kFeatures / kWarpgroups) == 0,
                 "a warpgroup's weights must lie within one block of blockwise scales");
-  static_assert(!kGates || (kFeatures == 2 * kBlockwiseBlock && kSharesWeights),
-                "a gating tile makes one block of each token's result");
+  static_assert(
+      kGates == (kFeatures == 2 * kBlockwiseBlock) && kGates == kSharesWeights,
+      "a wide tile makes one block of each token's gated values, in a pair that shares its weights");
   static_assert(kTokenSlices * kTokenSliceBytes >= (kMmaRows - kFeatures) * kSliceBytes,
                 "the MMA rows that a tile of few features does not fill must still lie inside its stage");
   static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),

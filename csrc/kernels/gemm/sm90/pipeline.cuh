@@ -161,9 +161,9 @@ class Pipeline {
   }
 
  private:
-  // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself.
-  static constexpr int kReleasingLanes =
-      C::kHasStageScales && C::kMainloop != MainloopId::kMixedTokenRows ? kWarp : 1;  // TRIAL
+  // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself. With tokens on
+  // the rows, it has done so before them.
+  static constexpr int kReleasingLanes = C::kHasStageScales && !C::kTokensOnRows ? kWarp : 1;
 
   uint8_t* shared_;
   const SharedLayout& layout_;

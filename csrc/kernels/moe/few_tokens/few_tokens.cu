@@ -5,59 +5,58 @@
 // comes next, so memory does not idle in between.
 #include "kernels/moe/few_tokens/operands.cuh"
 
-extern "C" int g8_trial[16];
-
 namespace g8::few_tokens {
 
 // A thread's results are its row of each half of a unit, for the job's rows column() and column() + 1.
 __device__ __forceinline__ unsigned column() { return threadIdx.x % 4 * 2; }
 __device__ __forceinline__ unsigned row_in_group() { return threadIdx.x % kWarp / 4; }
 
-// The first warpgroup calls this. `store` gets a unit's number and the thread's results, before they are
-// rounded.
+// The teams multiply at the same time, but add in the order of K. `store` gets a unit's number and the
+// thread's results, before they are rounded.
 template <Scaling kScaling, class Store>
-__device__ __forceinline__ void multiply_share(const Params& params, const Gemm& gemm, const Share& share,
+__device__ __forceinline__ void multiply_share(const Params& params, const Gemm& gemm, const Steps& steps,
                                                Store store) {
   Control& control = control_of(gemm);
-  const int warp = sm90::uniform(threadIdx.x / kWarp), end = gemm.projection.k;
   const float* token_scales = shared_at<float>(gemm.shared.token_scales) + column();
   const float* scales = shared_at<float>(gemm.shared.scales);
-  sm90::RingCursor stage;
+  const sm90::SmemDescriptor weights(steps.weights());
+  float4& handed_on = control.sums[steps.warp][threadIdx.x % kWarp];
+  uint32_t phase = 0;
 #pragma unroll 1
-  for (Steps steps(share); !steps.is_done();) {
-    const bool has_unit = warp < steps.units();
-    const int unit = steps.unit + (has_unit ? warp : 0), first_group = 2 * (unit - share.first_unit);
-    float sums[kSums] = {};
-#pragma unroll 1
-    do {
-      const sm90::SmemDescriptor weights(shared_at<uint8_t>(stage.index * kStepBytes));
-      const Tokens tokens{gemm.shared.operand + steps.k * params.tokens.value, params.tokens.value};
-      float slices[2 * kSums] = {};
-      control.full[stage.index].wait(stage.phase);
-      multiply(weights, tokens, slices);
-      if (threadIdx.x % kWarp == 0) control.empty[stage.index].arrive();
+  for (int step = steps.team; step < steps.count; step += kTeams, phase ^= 1) {
+    const unsigned k = steps.k(step), unit = min(steps.unit(step), steps.share.units - 1);
+    float slices[2 * kSums] = {};
+    steps.full().wait(phase);
+    multiply(weights, {gemm.shared.operand + k * params.tokens.value, params.tokens.value}, slices);
+    steps.load(step + kTeams);
+
+    control.turn[steps.team][steps.warp].wait(phase ^ (steps.team == 0));
+    const float4 before = k > 0 ? handed_on : float4{};
+    float sums[] = {before.x, before.y, before.z, before.w};
 #pragma unroll
-      for (int i = 0; i < 2 * kSums; ++i) {
-        const unsigned slice = unsigned(steps.k) / kSlice + i / kSums, own = i % kSums;
-        if (i < kSums || slice < gemm.slices.value)
-          sums[own] = add_slice<kScaling>(sums[own], slices[i], token_scales[slice * kColumns + own % 2],
-                                          scales[(first_group + own / 2) * gemm.slices.value + slice]);
-      }
-      steps.advance(end), stage.advance(gemm.shared.stages);
-    } while (steps.k > 0);
+    for (int i = 0; i < 2 * kSums; ++i) {
+      const unsigned slice = k / kSlice + i / kSums, own = i % kSums;
+      if (i < kSums || slice < gemm.slices.value)
+        sums[own] = add_slice<kScaling>(sums[own], slices[i], token_scales[slice * kColumns + own % 2],
+                                        scales[(2 * unit + own / 2) * gemm.slices.value + slice]);
+    }
+    handed_on = {sums[0], sums[1], sums[2], sums[3]};
+    control.turn[(steps.team + 1) % kTeams][steps.warp].arrive();
+
+    if (k + kStepK < gemm.projection.k || steps.unit(step) >= steps.share.units) continue;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      const int row = (first_group + i / 2) * kGroupRows + row_in_group();
+      const int row = (2 * unit + i / 2) * kGroupRows + row_in_group();
       const float bias = gemm.projection.bias.data ? shared_at<float>(gemm.shared.biases)[row] : 0;
       sums[i] = finish<kScaling>(sums[i], token_scales[i % 2], scales[row], bias);
     }
-    if (has_unit) store(unit, sums);
+    store(steps.share.first_unit + unit, sums);
     __syncwarp();
   }
 }
 
 template <Scaling kScaling, bool kIsUp>
-__device__ __forceinline__ void consume(const Params& params, const Gemm& gemm, const Share& share) {
+__device__ __forceinline__ void run_share(const Params& params, const Gemm& gemm, const Steps& steps) {
   const Layer& layer = params.layer;
   const Control& control = control_of(gemm);
   int slots[2];
@@ -70,7 +69,7 @@ __device__ __forceinline__ void consume(const Params& params, const Gemm& gemm, 
       weights[i] = load_float(layer.weights, layer.weight_dtype, slots[i]);
   }
   __syncwarp();
-  multiply_share<kScaling>(params, gemm, share, [&](int unit, const float (&results)[kSums]) {
+  multiply_share<kScaling>(params, gemm, steps, [&](int unit, const float (&results)[kSums]) {
     const int feature = unit * kGroupRows + row_in_group();
     if constexpr (kIsUp) {
       float gates[] = {results[0], results[1]}, ups[] = {results[2], results[3]};
@@ -97,54 +96,48 @@ template <Scaling kScaling, bool kIsUp>
 __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_constant__ Params params) {
   const Gemm& gemm = kIsUp ? params.up : params.down;
   Control& control = control_of(gemm);
-  const int warp = sm90::uniform(threadIdx.x / kWarp);
-  const bool loads = warp == kThreads / kWarp - 1;
-  if (threadIdx.x < kMaxStages)
-    control.full[threadIdx.x].init(1), control.empty[threadIdx.x].init(kStepWarps);
+  if (threadIdx.x < kTeams) control.full[threadIdx.x].init(kStepWarps);
+  if (threadIdx.x < kTeams * kStepWarps)
+    control.turn[threadIdx.x / kStepWarps][threadIdx.x % kStepWarps].init(kWarp);
   if (threadIdx.x < kColumns) control.maxima[threadIdx.x] = 0;
   if (threadIdx.x == kWarp) gemm.maps.prefetch(gemm.projection);
   cutlass::arch::fence_barrier_init();
-  __syncthreads();
   // The second kernel starts only once the first has passed this wait, so it finds the ids and weights final.
   if constexpr (kIsUp) pdl_wait();
-
-  Share next{};
-  if (loads) {
+  if (sm90::uniform(threadIdx.x < kWarp)) {
     const Routing routing(params);
-    const Share own = routing.share(gemm);
-    WeightLoader(gemm, own).fill_ring();
-    routing.describe_job(control, own);
-    if constexpr (kIsUp) next = routing.share(params.down);
+    routing.describe_job(control, gemm);
+    if (kIsUp && threadIdx.x == 0) control.next_share = routing.share(params.down);
     if (kIsUp && blockIdx.x == 0) routing.write_rows();
   }
   __syncthreads();
-  const Share share{sm90::uniform(control.share.group), sm90::uniform(control.share.first_unit),
-                    sm90::uniform(control.share.units)};
-  fetch_factors<kScaling>(gemm, share);
+
+  const Steps steps(gemm, control.share);
+  steps.load(steps.team);
+  fetch_factors<kScaling>(gemm, steps.share);
   if constexpr (!kIsUp) pdl_wait();
   stage_rows<has_token_blocks(kScaling), kIsUp>(params, gemm);
   sm90::wait_for_copies();
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
-
-  if (warp < kStepWarps) consume<kScaling, kIsUp>(params, gemm, share);
-  if (loads) {
-    WeightLoader(gemm, share).load_the_rest();
-    if constexpr (kIsUp) WeightLoader(params.down, next).prefetch(params.prefetched_steps);
+  run_share<kScaling, kIsUp>(params, gemm, steps);
+  if constexpr (kIsUp) {
+    const Steps next(params.down, control.next_share);
+#pragma unroll 1
+    for (int round = 1; round <= params.prefetched_steps; ++round) next.prefetch(round * kTeams + next.team);
   }
 }
 
 namespace {
 
-constexpr int kMinStages = 3;
 constexpr int kMaxColumns = 1 << 15;
 
 // A block has at most `units`.
-SharedLayout shared_layout(const Projection& projection, int tokens, int units, int stages) {
+SharedLayout shared_layout(const Projection& projection, int tokens, int units) {
   const int padded_k = round_up(projection.k, kStepK);
   SharedPlan shared;
-  shared.take(stages * kStepBytes);
-  SharedLayout layout{stages};
+  shared.take(kTeams * kStepBytes);
+  SharedLayout layout{};
   layout.operand = shared.take(padded_k * tokens);
   layout.token_scales = shared.take(4 * kColumns * padded_k / kSlice);
   layout.scales = shared.take(4 * 2 * units * group_scale_words(projection.scaling, projection.k));
@@ -161,8 +154,9 @@ Gemm gemm_of(const Projection& projection, int groups, int half_rows, Halves hal
           halves,
           half_rows,
           input,
-          Divisor::of(round_up(projection.k, kStepK) / kVector),
           Divisor::of(ceil_div(projection.k, kSlice)),
+          Divisor::of(ceil_div(projection.k, kStepK)),
+          Divisor::of(round_up(projection.k, kStepK) / kVector),
           shared};
 }
 
@@ -192,17 +186,10 @@ std::optional<Layout> lay_out(const Layer& layer, const Gpu& gpu) {
   if (inner % kVector || std::max(hidden, inner) > kMaxColumns) return std::nullopt;
 
   const int job_blocks = gpu.sm_count / std::min(slots, layer.groups + slots / tokens);
-  const auto with_stages = [&](int stages) {
-    return Layout{gpu.sm_count,
-                  shared_layout(layer.up, tokens, ceil_div(inner / kGroupRows, job_blocks), stages),
-                  shared_layout(layer.down, tokens, ceil_div(hidden / kUnitRows, job_blocks), stages)};
-  };
-  // A block of each kernel must fit on an SM together.
-  const Layout bare = with_stages(0);
-  const int spare = gpu.shared_bytes_per_sm - 2 * (sm90::kReservedSharedBytes + sm90::kLineBytes) -
-                    bare.up.bytes - bare.down.bytes;
-  const int stages = std::min(spare / (2 * kStepBytes), g8_trial[4] ? g8_trial[4] : kMaxStages);
-  return stages < kMinStages ? std::nullopt : std::optional(with_stages(stages));
+  const Layout layout{gpu.sm_count, shared_layout(layer.up, tokens, ceil_div(inner / kGroupRows, job_blocks)),
+                      shared_layout(layer.down, tokens, ceil_div(hidden / kUnitRows, job_blocks))};
+  const int most_bytes = gpu.shared_bytes_per_sm - sm90::kReservedSharedBytes;
+  return std::max(layout.up.bytes, layout.down.bytes) > most_bytes ? std::nullopt : std::optional(layout);
 }
 
 void launch_layer(const Layer& layer, const Layout& layout, const Rows& rows, cudaStream_t stream) {

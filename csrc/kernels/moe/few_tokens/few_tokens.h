@@ -11,7 +11,6 @@ inline constexpr int kMaxTokens = 8;
 
 // Byte offsets into a block's shared memory. The ring of weights comes first.
 struct SharedLayout {
-  int stages;
   int operand, token_scales;
   int scales, biases;
   int control;

@@ -8,77 +8,54 @@
 
 namespace g8::few_tokens {
 
-// One warp loads all the weights.
-class WeightLoader {
+// A warp's part in a share's steps. Each team has one place in the ring, which its warps refill as soon as
+// they have multiplied it.
+class Steps {
  public:
-  __device__ WeightLoader(const Gemm& gemm, const Share& share)
-      : gemm_(gemm), group_(share.group), steps_(share) {}
+  __device__ __forceinline__ Steps(const Gemm& gemm, const Share& described)
+      : share{sm90::uniform(described.group), sm90::uniform(described.first_unit),
+              sm90::uniform(described.units)},
+        count(share.batches() * gemm.steps.value),
+        team(sm90::uniform(threadIdx.x / sm90::kWarpgroup)),
+        warp(sm90::uniform(threadIdx.x / kWarp % kStepWarps)),
+        gemm_(gemm) {}
 
-  __device__ __forceinline__ void fill_ring() {
-#pragma unroll 1
-    while (stage_.phase == 0 && !steps_.is_done()) load_next();
-  }
+  __device__ int unit(int step) const { return share.unit(gemm_.steps.quotient(step), warp); }
+  __device__ int k(int step) const { return gemm_.steps.remainder(step) * kStepK; }
+  __device__ uint8_t* weights() const { return shared_at<uint8_t>(team * kStepBytes); }
+  __device__ sm90::TransactionBarrier& full() const { return control_of(gemm_).full[team]; }
 
-  __device__ __forceinline__ void load_the_rest() {
-    skip_ring();
-#pragma unroll 1
-    while (!steps_.is_done()) {
-      control_of(gemm_).empty[stage_.index].wait(stage_.phase ^ 1);
-      load_next();
-    }
-  }
-
-  // Asks L2 for the first steps of that rest.
-  __device__ __forceinline__ void prefetch(int count) {
-    skip_ring();
-#pragma unroll 1
-    for (; count > 0 && !steps_.is_done(); --count, advance()) {
-      if (cute::elect_one_sync()) {
-#pragma unroll 1
-        for (int i = 0; i < steps_.units(); ++i)
-          cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&gemm_.maps.steps, 0, (steps_.unit + i) * kGroupRows,
-                                                 steps_.k / kSlice, 0, group_);
-      }
-      __syncwarp();
-    }
-  }
-
- private:
-  __device__ void advance() { steps_.advance(gemm_.projection.k), stage_.advance(gemm_.shared.stages); }
-
-  __device__ __forceinline__ void skip_ring() {
-#pragma unroll 1
-    while (stage_.phase == 0 && !steps_.is_done()) advance();
-  }
-
-  __device__ __forceinline__ void load_next() {
-    if (cute::elect_one_sync()) load_step(control_of(gemm_).full[stage_.index]);
-    __syncwarp();
-    advance();
-  }
-
-  __device__ __forceinline__ void load_step(sm90::TransactionBarrier& full) const {
-    full.arrive_and_expect_tx(steps_.units() * 2 * kGroupBytes);
-#pragma unroll
-    for (int i = 0; i < kStepWarps; ++i) {
-      if (i >= steps_.units()) break;
-      uint8_t* target = shared_at<uint8_t>(stage_.index * kStepBytes + i * 2 * kGroupBytes);
-      const int row = (steps_.unit + i) * kGroupRows;
-      if (__builtin_expect(is_tail(steps_.k, gemm_.projection.k), 0)) {
+  __device__ __forceinline__ void load(int step) const {
+    const bool exists = unit(step) < share.units;
+    uint64_t* barrier = sm90::address_of(full());
+    uint8_t* target = weights() + warp * 2 * kGroupBytes;
+    if (step < count && cute::elect_one_sync()) {
+      full().arrive_and_expect_tx(exists ? 2 * kGroupBytes : 0);
+      if (__builtin_expect(exists && is_tail(k(step), gemm_.projection.k), 0)) {
 #pragma unroll 1
         for (int half = 0; half < 2; ++half)
-          gemm_.maps.load_tail(sm90::address_of(full), target + half * kGroupBytes, steps_.k, row, half,
-                               group_);
-      } else {
-        gemm_.maps.load_box(sm90::address_of(full), target, steps_.k, row, group_);
+          gemm_.maps.load_tail(barrier, target + half * kGroupBytes, k(step), row(step), half, share.group);
+      } else if (exists) {
+        gemm_.maps.load_box(barrier, target, k(step), row(step), share.group);
       }
     }
+    __syncwarp();
   }
 
+  // Into L2.
+  __device__ __forceinline__ void prefetch(int step) const {
+    if (step < count && unit(step) < share.units && cute::elect_one_sync())
+      gemm_.maps.prefetch_box(k(step), row(step), share.group);
+    __syncwarp();
+  }
+
+  const Share share;
+  const int count, team, warp;
+
+ private:
+  __device__ int row(int step) const { return (share.first_unit + unit(step)) * kGroupRows; }
+
   const Gemm& gemm_;
-  int group_;
-  Steps steps_;
-  sm90::RingCursor stage_;
 };
 
 // The whole block calls this. The scales are still on their way when it returns.

@@ -11,9 +11,9 @@ namespace g8::few_tokens {
 
 using namespace decode;
 
-inline constexpr int kThreads = 512;
+inline constexpr int kTeams = 4;  // warpgroups, which take steps in turn
+inline constexpr int kThreads = kTeams * sm90::kWarpgroup;
 inline constexpr int kLaneSlots = 4, kMaxSlots = kLaneSlots * kWarp;
-inline constexpr int kMaxStages = 6;
 static_assert(kMaxTokens <= kColumns);
 
 struct Gemm {
@@ -22,7 +22,8 @@ struct Gemm {
   Halves halves;
   int half_rows;
   QuantizeArgs input;
-  Divisor row_vectors, slices;  // of the tokens' operand, which is padded to whole steps; of K
+  Divisor slices, steps;  // of K
+  Divisor row_vectors;    // of the tokens' operand, which is padded to whole steps
   SharedLayout shared;
 };
 
@@ -34,15 +35,22 @@ struct Params {
   int prefetched_steps;
 };
 
+// A warp takes a unit through all of K, so the block takes four at a time. Those are a batch.
 struct Share {
   int group;
   int first_unit, units;
+
+  __device__ int batches() const { return ceil_div(unsigned(units), kStepWarps); }
+
+  // Within the share. The batches are near-equal, since a small one would keep few bytes in flight.
+  __device__ int unit(int batch, int warp) const { return warp * batches() + batch; }
 };
 
 struct Control {
-  sm90::TransactionBarrier full[kMaxStages];
-  sm90::Barrier empty[kMaxStages];
-  Share share;
+  float4 sums[kStepWarps][kWarp];  // that each step hands on to the next
+  sm90::TransactionBarrier full[kTeams];
+  sm90::Barrier turn[kTeams][kStepWarps];  // the step before has handed on its sums
+  Share share, next_share;
   int rows;
   int slots[kColumns];  // of each row
   uint32_t maxima[kColumns];
@@ -83,12 +91,12 @@ class Routing {
   __device__ __forceinline__ Share share(const Gemm& gemm) const {
     const int units = group_ < 0 ? 0 : unsigned(gemm.half_rows) / kGroupRows;
     const int first = small_quotient(rank_ * units, job_blocks_);
-    return {group_, sm90::uniform(first),
-            sm90::uniform(small_quotient((rank_ + 1) * units, job_blocks_) - first)};
+    return {group_, first, small_quotient((rank_ + 1) * units, job_blocks_) - first};
   }
 
   // Tells the rest of the block.
-  __device__ __forceinline__ void describe_job(Control& control, const Share& share) const {
+  __device__ __forceinline__ void describe_job(Control& control, const Gemm& gemm) const {
+    const Share share = this->share(gemm);
     int rows = 0;
     for_each([&](int i) {
       const unsigned row = earlier_[i] - first_;
@@ -146,27 +154,6 @@ class Routing {
   int job_blocks_, rank_;
   int group_;  // or -1 if this block has no job
   int first_;  // of that expert's slots, which its job starts from
-};
-
-// Walks a share's steps. A warp takes a unit through all of K, and a step has up to four.
-struct Steps {
-  int unit, units_left;
-  int k = 0;
-
-  __device__ explicit Steps(const Share& share) : unit(share.first_unit), units_left(share.units) {}
-
-  __device__ bool is_done() const { return units_left <= 0; }
-
-  // A last unit by itself would keep too few bytes in flight.
-  __device__ int units() const {
-    return units_left == 5 || units_left == 6 ? 3 : min(units_left, kStepWarps);
-  }
-
-  __device__ void advance(int end) {
-    if ((k += kStepK) < end) return;
-    const int taken = units();
-    k = 0, unit += taken, units_left -= taken;
-  }
 };
 
 }  // namespace g8::few_tokens

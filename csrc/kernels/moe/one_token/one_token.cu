@@ -141,10 +141,11 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   pdl_wait();
 
   // Whatever is asked of memory after the first weights waits behind them.
+  const int own_group = Picks::fetch(layer);
   unsigned ticket;
   if (threadIdx.x == kThreads - 1) ticket = take_ticket(params);
   const TokenVector token(layer.tokens, 0, threadIdx.x * kVector);
-  const Picks picks(layer);
+  const Picks picks(own_group);
   Ring<kUp> ring(params, picks, down);
   const UpShare own(params, picks.count, blockIdx.x);
   PendingFloat up_bias;
@@ -160,7 +161,11 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   const PendingFloat bias = fetch_down_factors<kDown>(params, picks, down);
   if constexpr (kUp != Scaling::kMxfp4) up_bias = fetch_up_factors<kUp>(params, picks, own);
   multiply_up(params, ring, up_needs_care);
+#pragma unroll 1
+  for (int i = 0; i < params.trial % 10; ++i) ring.prefetch(i);
   send_share<kUp, kDown>(params, own, up_bias);
+#pragma unroll 1
+  for (int i = 0; i < params.trial / 10; ++i) ring.prefetch(i);
   const PendingFloat weight = fetch_weight(layer, picks);
   __syncthreads();  // looking any sooner would only slow the sending
 
@@ -237,7 +242,8 @@ void launch_layer(const Layer& layer, const Layout& layout, int exchange, void* 
                       Divisor::of(inner / kGroupRows),
                       Divisor::of(ceil_div(hidden, kChunkK)),
                       Divisor::of(ceil_div(inner, kStepK)),
-                      Divisor::of(ceil_div(inner, kSlice))};
+                      Divisor::of(ceil_div(inner, kSlice)),
+                      g8_trial[7]};
   switch (layer.down.scaling) {
     case Scaling::kBlock128: return launch_scaled<Scaling::kBlock128, Scaling::kBlock128>(params, stream);
     case Scaling::kMixed: return launch_scaled<Scaling::kRowPrecise, Scaling::kMixed>(params, stream);

@@ -78,6 +78,19 @@ class Ring {
     step_ += kTeams, ++turn_;
   }
 
+  // Asks L2 for one of down's steps that the ring has no room for yet.
+  __device__ __forceinline__ void prefetch(int ahead) const {
+    const Source from = source(step_ + (kDepth + ahead) * kTeams);
+    if (from.exists && cute::elect_one_sync()) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (i < from.row_groups)
+          params_.down_maps.template prefetch_box<kIsPacked>(from.k, from.rows[i], from.groups[i]);
+      }
+    }
+    __syncwarp();
+  }
+
  private:
   __device__ unsigned place(int ahead) const { return team() * kDepth + (turn_ + ahead) % kDepth; }
   __device__ sm90::TransactionBarrier& full(int ahead) const {

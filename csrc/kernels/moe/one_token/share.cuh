@@ -37,6 +37,7 @@ struct Params {
   void* out;
   Dtype out_dtype;
   Divisor blocks, pick_units, up_chunks, down_stages, down_slices;
+  int trial;
 };
 
 struct Control {
@@ -63,9 +64,14 @@ __device__ __forceinline__ bool is_warp_among(int threads) {
 // The picks that have an expert here, in their order. Whole warps construct and ask it.
 class Picks {
  public:
-  __device__ __forceinline__ explicit Picks(const Layer& layer) {
+  // The group of this lane's slot.
+  __device__ __forceinline__ static int fetch(const Layer& layer) {
     const int lane = threadIdx.x % kWarp;
-    group_ = lane < layer.picks.slots ? group_of_slot(layer.picks, layer.groups, lane) : -1;
+    return lane < layer.picks.slots ? group_of_slot(layer.picks, layer.groups, lane) : -1;
+  }
+
+  __device__ __forceinline__ explicit Picks(int own_group) : group_(own_group) {
+    const int lane = threadIdx.x % kWarp;
     const unsigned kept = __ballot_sync(kAllLanes, group_ >= 0);
     count = sm90::uniform(__popc(kept));
     slot = lane;

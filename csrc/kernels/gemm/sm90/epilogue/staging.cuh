@@ -16,7 +16,7 @@ namespace g8::sm90 {
 template <class C>
 __device__ __forceinline__ bool borrows_stage(const Params& params, const Tile& tile) {
   // With tokens on the rows, a warpgroup's own boxes end within its first run.
-  constexpr int kOwnRows = C::kTokensOnRows && !C::kIsWide ? C::kStagedTokens / 2 : C::kStagedTokens;
+  constexpr int kOwnRows = C::kTokensOnRows && !C::kGates ? C::kStagedTokens / 2 : C::kStagedTokens;
   return C::kStagedTokens > 0 && params.staged && (C::kSharesWeights ? tile.most_rows : tile.rows) > kOwnRows;
 }
 
@@ -27,8 +27,8 @@ class Staging {
   static constexpr int kBoxBytes = kStoreBoxRows * kRowBytes;
 
  public:
-  static constexpr int kBoxes = C::kTokens / kStoreBoxRows * (C::kIsWide ? 2 : 1);
-  static constexpr int kOwnBoxes = C::kStagedTokens / kStoreBoxRows * (C::kIsWide ? 2 : 1);
+  static constexpr int kBoxes = C::kTokens / kStoreBoxRows;
+  static constexpr int kOwnBoxes = C::kStagedTokens / kStoreBoxRows;
 
   // `pipeline` is at the stage that the tile borrows, if it does.
   __device__ Staging(const Pipeline<C>& pipeline, int warpgroup)
@@ -40,12 +40,10 @@ class Staging {
 
   // Where a box lies in its tile. With tokens on the rows, each warp has two boxes in each of its runs.
   __device__ static int first_token(int warpgroup, int box) {
-    if constexpr (C::kIsWide) return box / 2 * kStoreBoxRows;
     if constexpr (!C::kTokensOnRows) return box * kStoreBoxRows;
     return (box / 8 * C::kWarpgroups + warpgroup) * kMmaRows + box % 8 / 2 * kStoreBoxRows;
   }
   __device__ static int first_feature(int warpgroup, int box) {
-    if constexpr (C::kIsWide) return (2 * warpgroup + box % 2) * kMmaRows;
     return (C::kTokensOnRows ? box % 2 : warpgroup) * kMmaRows;
   }
 

@@ -14,9 +14,7 @@
 namespace g8::sm90 {
 
 template <class C>
-using StoringEpilogue =
-    std::conditional_t<C::kTokensOnRows, TokenRowsEpilogue<C>,
-                       std::conditional_t<C::kIsWide, WideEpilogue<C>, WeightRowsEpilogue<C>>>;
+using StoringEpilogue = std::conditional_t<C::kTokensOnRows, TokenRowsEpilogue<C>, WeightRowsEpilogue<C>>;
 
 template <class C>
 __device__ __forceinline__ void store_tile(const Params& params, const StoringEpilogue<C>& epilogue,

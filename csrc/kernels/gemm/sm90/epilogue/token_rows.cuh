@@ -31,8 +31,7 @@ class TokenRowsEpilogue {
     finish_in_place();
 #pragma unroll
     for (int i = 0; i < Runs::kCount * Runs::kRegisters; ++i)
-      acc_[i] *=
-          info_.token_scales[i / Runs::kRegisters * Runs::kStride + Runs::row(fragment_) + i / 2 % 2 * 8];
+      acc_[i] *= info_.token_scales[i / Runs::kRegisters * Runs::kStride + fragment_.row + i / 2 % 2 * 8];
     is_finished_ = true;
   }
 
@@ -41,9 +40,9 @@ class TokenRowsEpilogue {
   template <class Out>
   __device__ __forceinline__ void store_direct() const {
     const OutputView& out = params_.args.out;
-    const int own_feature = tile_.feature + Runs::first_feature(fragment_) + fragment_.row % 8,
+    const int own_feature = tile_.feature + fragment_.row % 8,
               features = params_.args.problem.n - own_feature;
-    const int warp_row = uniform(Runs::row(fragment_) / 8 * 8), rows = uniform(tile_.rows);
+    const int warp_row = uniform(fragment_.row / 8 * 8), rows = uniform(tile_.rows);
     finish_in_place();
 #pragma unroll
     for (int i = 0; i < 2 * Runs::kCount; ++i) {
@@ -52,7 +51,7 @@ class TokenRowsEpilogue {
       const int token = first + fragment_.column;
       Out* target = static_cast<Out*>(out.data) + (tile_.row + token) * out.row_stride + own_feature;
 #pragma unroll
-      for (int feature = 0; feature < Runs::kFeatures; feature += 8) {
+      for (int feature = 0; feature < C::kFeatures; feature += 8) {
         const float* pair = pair_at(run, feature, half);
         const float2 values = transpose_8x8({pair[0], pair[1]});
         if (feature < features && token < rows) target[feature] = Out(values.x);
@@ -67,7 +66,7 @@ class TokenRowsEpilogue {
     const int lane = threadIdx.x % kWarp, warp = uniform(threadIdx.x % kWarpgroup / kWarp);
     const int rows = uniform(tile_.rows);
 #pragma unroll
-    for (int start = 0; start < Runs::kFeatures; start += kMmaRows) {
+    for (int start = 0; start < C::kFeatures; start += kMmaRows) {
       const Factors factors = load_factors(start);
 #pragma unroll
       for (int run = 0; run < Runs::kCount; ++run) {
@@ -95,7 +94,7 @@ class TokenRowsEpilogue {
 
   // A load cannot pass a store, so they are done together.
   __device__ __forceinline__ Factors load_factors(int start) const {
-    const int first = Runs::first_feature(fragment_) + start + fragment_.column;
+    const int first = start + fragment_.column;
     Factors factors{};
 #pragma unroll
     for (int i = 0; i < kMmaRows / 8; ++i) {
@@ -110,7 +109,7 @@ class TokenRowsEpilogue {
 
   __device__ __forceinline__ void finish_in_place() const {
 #pragma unroll
-    for (int start = 0; start < Runs::kFeatures; start += kMmaRows) {
+    for (int start = 0; start < C::kFeatures; start += kMmaRows) {
       const Factors factors = load_factors(start);
 #pragma unroll
       for (int i = 0; i < 2 * Runs::kCount * kMmaRows / 8; ++i) {

@@ -14,16 +14,11 @@ template <class C>
 class WeightRowsEpilogue {
  public:
   __device__ WeightRowsEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment,
-                                float* acc, int set = 0)
-      : params_(params),
-        info_(info),
-        tile_(info.tile),
-        fragment_(fragment),
-        acc_(acc + set * C::kTokens / 2),
-        set_(set) {
+                                float* acc)
+      : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = own_row() % C::kFeatures + 8 * half;
+      const int row = fragment.row % C::kFeatures + 8 * half;
       if constexpr (C::kEpilogueScalesWeights) weight_scales_[half] = info.weight_scales[row];
       if constexpr (C::kHasFp4Weights) weight_scales_[half] = 1 / kExpandedE2m1Factor;
       bias_[half] = info.bias[row];
@@ -51,10 +46,10 @@ class WeightRowsEpilogue {
   template <class Out>
   __device__ __forceinline__ void store_direct() const {
     const OutputView& out = params_.args.out;
-    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - own_row();
+    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - fragment_.row;
     const int rows = tile_.rows - fragment_.column;
     Out* target = static_cast<Out*>(out.data) + (tile_.row + fragment_.column) * out.row_stride +
-                  tile_.feature + own_row();
+                  tile_.feature + fragment_.row;
 #pragma unroll
     for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
       if (token >= tile_.rows) break;
@@ -74,27 +69,23 @@ class WeightRowsEpilogue {
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
     // A load cannot pass a store to shared memory, so each box's scales are asked for well ahead.
     constexpr int kAhead = 4;
-    float4 scales[C::kTokens / kStoreBoxRows];
+    float4 scales[Staging<C>::kBoxes];
 #pragma unroll
     for (int box = 0; box < kAhead; ++box) scales[box] = token_scales(box * kStoreBoxRows);
 #pragma unroll
-    for (int box = 0; box < C::kTokens / kStoreBoxRows; ++box) {
+    for (int box = 0; box < Staging<C>::kBoxes; ++box) {
       const int token = box * kStoreBoxRows;
       if (box % 2 == 0 && token >= tile_.rows) break;
-      if (box + kAhead < C::kTokens / kStoreBoxRows)
+      if (box + kAhead < Staging<C>::kBoxes)
         scales[box + kAhead] = token_scales(token + kAhead * kStoreBoxRows);
       const auto packed = [&](int first, int half) { return pack<Out>(finish(first, half, scales[box])); };
-      cute::SM90_U16x8_STSM_T::copy(
-          packed(token, 0), packed(token, 1), packed(token + 8, 0), packed(token + 8, 1),
-          staging.at(C::kIsWide ? 2 * box + set_ : box, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2));
+      cute::SM90_U16x8_STSM_T::copy(packed(token, 0), packed(token, 1), packed(token + 8, 0),
+                                    packed(token + 8, 1),
+                                    staging.at(box, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2));
     }
   }
 
  private:
-  __device__ int own_row() const {
-    return fragment_.row + (C::kIsWide ? (fragment_.warpgroup + set_) * kMmaRows : 0);
-  }
-
   // Of the thread's four tokens among the 16 that `token` is in.
   __device__ __forceinline__ float4 of_own_tokens(const float* factors, int token) const {
     return *reinterpret_cast<const float4*>(factors + token / 16 * 16 + fragment_.column * 2);
@@ -128,28 +119,8 @@ class WeightRowsEpilogue {
   const Tile tile_;
   const Fragment& fragment_;
   float* acc_;
-  int set_;
   float weight_scales_[2];
   float bias_[2];
-};
-
-// TRIAL
-template <class C>
-struct WideEpilogue {
-  WeightRowsEpilogue<C> a, b;
-  __device__ WideEpilogue(const Params& params, const TileInfo<C>& info, const Fragment& fragment, float* acc)
-      : a(params, info, fragment, acc, 0), b(params, info, fragment, acc, 1) {}
-  __device__ __forceinline__ void weigh_rows(const float* scales) {
-    a.weigh_rows(scales), b.weigh_rows(scales);
-  }
-  template <class Out>
-  __device__ __forceinline__ void store_direct() const {
-    a.template store_direct<Out>(), b.template store_direct<Out>();
-  }
-  template <class Out>
-  __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {
-    a.template store_staged<Out>(staging), b.template store_staged<Out>(staging);
-  }
 };
 
 }  // namespace g8::sm90

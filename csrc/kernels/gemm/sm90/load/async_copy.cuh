@@ -23,13 +23,14 @@ __device__ __forceinline__ void copy_word_of_line_async(uint32_t shared_address,
                : "memory");
 }
 
-// Starts copying a row's 16-byte vector into shared memory, or zeros if it does not exist.
-__device__ __forceinline__ void copy_vector_async(uint32_t shared_address, const void* in_first_row,
-                                                  uint32_t row, uint32_t row_stride, bool exists) {
+// Starts copying vector `index` of an array of 16-byte vectors into shared memory, or zeros if it does not
+// exist.
+__device__ __forceinline__ void copy_vector_async(uint32_t shared_address, const void* vectors,
+                                                  uint32_t index, bool exists) {
   asm volatile(
-      "{ .reg .pred p; .reg .b64 source; setp.eq.s32 p, %3, 0; mad.wide.u32 source, %2, %4, %1;"
+      "{ .reg .pred p; .reg .b64 source; setp.eq.s32 p, %3, 0; mad.wide.u32 source, %2, 16, %1;"
       "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, p; }" ::"r"(shared_address),
-      "l"(in_first_row), "r"(row), "r"(int{exists}), "r"(row_stride)
+      "l"(vectors), "r"(index), "r"(int{exists})
       : "memory");
 }
 

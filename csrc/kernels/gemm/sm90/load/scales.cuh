@@ -184,7 +184,7 @@ class BlockScales {
           weight_rows_, k, [&](int slice, int row) { return pipeline.weight_scales(slice) + row; });
       is_async = weights_.is_async(k);
     }
-    if constexpr (C::kTokenScaleWords > 0 && !Tokens<C>::kCopies) {
+    if constexpr (C::kTokenScaleWords > 0 && !C::kGathersScales) {
       tokens_.template copy<C::kTokens>(token_rows_, k, [&](int slice, int row) {
         return pipeline.token_scales(slice) + token_scale_position<C>(row);
       });

@@ -76,13 +76,15 @@ class Tokens<C, TokenLoader::kLateTma> : public Tokens<C, TokenLoader::kTma> {
 };
 
 // Reads each row from its token, so that an expert layer needs no sorted copy of x. Hopper's TMA cannot
-// gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would. A
-// row's block scales come with it.
+// gather, so the two warps take turns at runs of 32 rows, eight lanes to a row, and swizzle as TMA would.
+// Each instruction here shows in the GEMM's time.
 template <class C>
 class Tokens<C, TokenLoader::kGather> {
   static constexpr int kRuns = C::kTokens / (2 * kWarp);
   static constexpr int kRowLanes = kSliceBytes / kVectorBytes;
   static constexpr int kRowsAtOnce = kWarp / kRowLanes;
+  // Whether each lane has registers for the starts of all the rows that it copies from.
+  static constexpr bool kHoldsAllStarts = C::kGates;
   static_assert(kRuns > 0 && C::kTokenSharers == 1 && C::kTokenElementBytes == 1 && !C::kWgrad);
 
  public:
@@ -91,13 +93,18 @@ class Tokens<C, TokenLoader::kGather> {
   __device__ __forceinline__ Tokens(const Params& params, const Tile& tile, int warp)
       : args_(params.args), first_row_(warp * kWarp), rows_(tile.rows - first_row_) {
     // Rows past the tile's end repeat its last, so that no copy needs a test.
+    uint32_t slots[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      slots[run] = max(args_.slot_of_row[max(tile.row + min(held_row(run), tile.rows - 1), 0)], 0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int row = min(held_row(run), tile.rows - 1);
-      tokens_[run] = max(args_.slot_of_row[max(tile.row + row, 0)], 0);
+      const uint32_t token = slots[run] / args_.picks;
+      starts_[run][0] = token * static_cast<uint32_t>(args_.x.row_stride / kVectorBytes);
+      if constexpr (kHoldsAllStarts) spread(starts_[run][0], starts_[run]);
+      if constexpr (C::kGathersScales)
+        scales_[run] = static_cast<const float*>(args_.x_scale.data) + token * args_.x_scale.row_stride;
     }
-#pragma unroll
-    for (uint32_t& token : tokens_) token /= args_.picks;
   }
 
   __device__ static void prefetch_descriptor(const Params&) {}
@@ -115,48 +122,42 @@ class Tokens<C, TokenLoader::kGather> {
     for (int run = 0; run < kRuns; ++run) {
       if (run * 2 * kWarp >= rows_) break;
       // All the shuffles go first, or each copy would wait for its own.
-      uint32_t tokens[kWarp / kRowsAtOnce];
-#pragma unroll
-      for (int row = 0; row < kWarp; row += kRowsAtOnce)
-        tokens[row / kRowsAtOnce] = __shfl_sync(kAllLanes, tokens_[run], row / kRowsAtOnce, kRowLanes);
+      uint32_t shuffled[kRowLanes];
+      if constexpr (!kHoldsAllStarts) spread(starts_[run][0], shuffled);
+      const uint32_t* starts = kHoldsAllStarts ? starts_[run] : shuffled;
 #pragma unroll
       for (int row = 0; row < kWarp; row += kRowsAtOnce) {
         const uint32_t swizzled = (target ^ row % 8 * kVectorBytes) + (run * 2 * kWarp + row) * kSliceBytes;
 #pragma unroll
         for (int slice = 0; slice < C::kTokenSlices; ++slice) {
           copy_vector_async(swizzled + slice * C::kTokenSliceBytes, source + slice * kSliceBytes,
-                            tokens[row / kRowsAtOnce], args_.x.row_stride,
-                            slice * kSliceBytes < columns_left);
+                            starts[row / kRowsAtOnce], slice * kSliceBytes < columns_left);
         }
       }
-      if constexpr (C::kTokenScaleWords > 0) copy_scales(pipeline, k, run);
+      if constexpr (C::kGathersScales) {
+        copy_word_async(cute::cast_smem_ptr_to_uint(pipeline.token_scales(0) + held_row(run)),
+                        scales_[run] + unsigned(k) / kSliceBytes * args_.x_scale.k_stride, sizeof(float));
+      }
     }
   }
 
  private:
-  // The eight lanes that copy a row hold the tokens of their eight rows between them.
+  // The eight lanes that copy a row look up their eight rows between them.
   __device__ int held_row(int run) const {
     return first_row_ + run * 2 * kWarp + threadIdx.x % kRowLanes * kRowsAtOnce +
            threadIdx.x % kWarp / kRowLanes;
   }
 
-  __device__ __forceinline__ void copy_scales(const Pipeline<C>& pipeline, unsigned k, int run) const {
-    const InputFactors& scales = args_.x_scale;
+  __device__ __forceinline__ static void spread(uint32_t own, uint32_t* all) {
 #pragma unroll
-    for (int slice = 0; slice < C::kTokenSlices; ++slice) {
-      const bool exists = slice == 0 || k + slice * kSliceBytes < args_.problem.k;
-      const int64_t index =
-          tokens_[run] * scales.row_stride + (k / kSliceBytes + slice * exists) * scales.k_stride;
-      copy_word_async(
-          cute::cast_smem_ptr_to_uint(pipeline.token_scales(slice) + token_scale_position<C>(held_row(run))),
-          static_cast<const float*>(scales.data) + index, exists * sizeof(float));
-    }
+    for (int i = 0; i < kRowLanes; ++i) all[i] = __shfl_sync(kAllLanes, own, i, kRowLanes);
   }
 
   const GemmArgs& args_;
   int first_row_;
-  int rows_;  // from first_row_ on
-  uint32_t tokens_[kRuns];
+  int rows_;                                                 // from first_row_ on
+  uint32_t starts_[kRuns][kHoldsAllStarts ? kRowLanes : 1];  // of rows of x, in vectors
+  const float* scales_[kRuns];
 };
 
 }  // namespace g8::sm90

@@ -43,15 +43,9 @@ class Weights {
   __device__ __forceinline__ void multicast_half(const Pipeline<C>& pipeline, int k) const {
     constexpr uint16_t kBothBlocks = 3;
     const unsigned first = blockIdx.x % 2 * (C::kFeatures / 2);
-    uint64_t* barrier = address_of(pipeline.full());
-    uint8_t* target = pipeline.weights(0) + first * kSliceBytes;
-    if constexpr (C::kGates) {
-      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, kBothBlocks, hint_, target, k, 0, 0,
-                                             (feature_ + first) / (2 * kGateRun), group_);
-    } else {
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, kBothBlocks, hint_, target, k, feature_ + first,
-                                             group_);
-    }
+    cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, address_of(pipeline.full()), kBothBlocks, hint_,
+                                           pipeline.weights(0) + first * kSliceBytes, k, 0, 0,
+                                           (feature_ + first) / (2 * kGateRun), group_);
   }
 
   const CUtensorMap& map_;

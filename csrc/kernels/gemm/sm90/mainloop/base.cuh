@@ -15,6 +15,20 @@ namespace g8::sm90 {
 template <class C, int kTokens, MainloopId = C::kMainloop>
 class Mainloop;
 
+// Adds a run's sums, each pair of which takes the next of `scales`. Going scale by scale spares the register
+// file many of its reads.
+template <int kCount, int kScales>
+__device__ __forceinline__ void add_scaled(float* acc, const float* sums, const float (&scales)[kScales]) {
+#pragma unroll
+  for (int scale = 0; scale < kScales; ++scale) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i / 2 % kScales == scale) acc[i] = fmaf(sums[i], scales[scale], acc[i]);
+    }
+  }
+  fence_operands<kCount>(acc);
+}
+
 // kMaxRun is the most tokens whose partial sums fit in registers beside the accumulators.
 template <class C, int kTokens, int kMaxRun = 128>
 class MainloopBase {

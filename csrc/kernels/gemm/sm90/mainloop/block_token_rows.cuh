@@ -52,19 +52,10 @@ class Mainloop<C, kTokens, MainloopId::kBlockTokenRows> : public MainloopBase<C,
       for (int i = 0; i < kScales; ++i) scales[i] = token_scales_[run][i % 2] * weight_scales_[i / 2];
       run_wgmmas<Runs::kRegisters>(partial_, issue, [&] {
         fence_operands<kScales>(scales);
-        if (run == kRuns - 1) look_ahead();
+        if (run == kRuns - 1) __syncwarp(), look_ahead();
       });
       if (run == kRuns - 1) stage.release();
-      // Scale by scale, which spares the register file a third of its reads.
-      float* acc = this->acc_ + run * Runs::kRegisters;
-#pragma unroll
-      for (int scale = 0; scale < kScales; ++scale) {
-#pragma unroll
-        for (int i = 0; i < Runs::kRegisters; ++i) {
-          if (i / 2 % kScales == scale) acc[i] = fmaf(partial_[i], scales[scale], acc[i]);
-        }
-      }
-      fence_operands<Runs::kRegisters>(acc);
+      add_scaled<Runs::kRegisters>(this->acc_ + run * Runs::kRegisters, partial_, scales);
     }
   }
 

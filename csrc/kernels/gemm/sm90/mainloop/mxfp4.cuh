@@ -156,13 +156,9 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
         }
       });
       if constexpr (is_last) after();
-      float* acc = acc_ + first / 2;
 #pragma unroll
-      for (int i = 0; i < kParts * kRunRegisters; ++i) {
-        const int part = i / kRunRegisters, result = i % kRunRegisters;
-        acc[result] = fmaf(partial_[i], parts[part].scales[result / 2 % 2], acc[result]);
-      }
-      fence_operands<kRunRegisters>(acc);
+      for (int part = 0; part < kParts; ++part)
+        add_scaled<kRunRegisters>(acc_ + first / 2, partial_ + part * kRunRegisters, parts[part].scales);
     });
   }
 
