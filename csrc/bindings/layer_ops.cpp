@@ -53,12 +53,13 @@ struct GemmOptions {
 };
 
 // For the GEMM that the tokens go to, which may gather them.
-GroupedGemm plan_for_tokens(const DispatchArgs& dispatching, const GemmArgs& args, GateLayout gate,
-                            const Gpu& gpu, const Overrides& overrides) {
+GroupedGemm plan_for_tokens(const DispatchArgs& dispatching, const GemmArgs& args, const Gpu& gpu,
+                            const Overrides& overrides, GateLayout gate = GateLayout::kNone,
+                            const GroupedGemm* down = nullptr) {
   const QuantizeArgs& x = dispatching.tokens;
   const int64_t x_bytes = x.groups.rows * std::max<int64_t>(x.x.row_stride, x.columns);
   const bool may_gather = !dispatching.weights && x_bytes < kMaxGatheredBytes;
-  return {args.problem, gpu, overrides, {true, may_gather ? x.groups.rows : 0, gate}};
+  return {args.problem, gpu, overrides, {true, may_gather ? x.groups.rows : 0, gate, down}};
 }
 
 // Dispatches the tokens and multiplies their rows. `args` has its groups and weights, and `set_output` gives
@@ -177,7 +178,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
                         job.format.id == FormatId::kFp8Tensor,
                         dtype_of(dtype)};
     if (x_scale) layer.x_scale.data = x_scale->data_ptr();
-    if (const OptionalTensor result = run_decoding(layer, x, *weights, out, out_dtype, call)) return *result;
+    if (const OptionalTensor result = run_decoding(layer, x, out, out_dtype, call)) return *result;
   }
   const Overrides overrides = sm90::layer_overrides(up_args.problem, down_args.problem, call.gpu(), asked);
 
@@ -206,9 +207,12 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   if (slots <= kMaxSelfRoutedSlots) up_args.groups.is_final = false, up_args.expert_ids = routing.picks;
   if (slots <= kMaxSelfRoutedSlots && routing.groups > kMaxReadGroups) down_args.expert_ids = routing.picks;
 
+  const GroupedGemm down_gemm(down_args.problem, call.gpu(), overrides, {true});
+  const GroupedGemm up_gemm =
+      plan_for_tokens(dispatching, up_args, call.gpu(), overrides,
+                      has_blocks ? job.activation.gate : GateLayout::kNone, &down_gemm);
+
   // Each step's input is freed before the step after it allocates.
-  const GroupedGemm up_gemm = plan_for_tokens(
-      dispatching, up_args, has_blocks ? job.activation.gate : GateLayout::kNone, call.gpu(), overrides);
   Scratch up_out{};
   std::optional<Fp8Rows> inner;
   multiply_tokens(up_gemm, x, x_scale, tokens.format(), dispatching, up_args, workspace, call, [&] {
@@ -235,7 +239,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   inner->feed(down_args);
   const Scratch down_out = workspace.take(room * down_args.out.row_stride * element_bytes);
   down_args.out.data = down_out.data;
-  run_gemm(GroupedGemm(down_args.problem, call.gpu(), overrides, {true}), down_args, x, call);
+  run_gemm(down_gemm, down_args, x, call);
   inner.reset();
 
   const GatherArgs combining{{down_args.out.data, down_args.out.row_stride},
@@ -322,8 +326,7 @@ Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const 
   DispatchArgs dispatching = tokens.dispatch_args(row_of_slot);
   dispatching.routing.slot_of_row = static_cast<int*>(slot_of_row.data_ptr());
   Workspace workspace(x, INT64_MAX);
-  const GroupedGemm gemm =
-      plan_for_tokens(dispatching, args, GateLayout::kNone, call.gpu(), current_overrides());
+  const GroupedGemm gemm = plan_for_tokens(dispatching, args, call.gpu(), current_overrides());
   multiply_tokens(gemm, x, x_scale, tokens.format(), dispatching, args, workspace, call,
                   [&] { args.out.data = out.data_ptr(); });
   return out;

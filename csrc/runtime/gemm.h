@@ -6,12 +6,15 @@
 
 namespace g8 {
 
+class GroupedGemm;
+
 // What an expert layer knows about its GEMMs, which may get them a faster kernel.
 struct LayerFacts {
   bool has_final_weights = false;       // no kernel that PDL lets the GEMM overlap writes them
   int tokens = 0;                       // that the problem's rows are copies of, or 0 if they are not
   GateLayout gate = GateLayout::kNone;  // that the result goes through, if that is then quantized by
                                         // quantize_gated_blocks()
+  const GroupedGemm* down = nullptr;    // that follows this one
 };
 
 class GroupedGemm {

@@ -87,6 +87,12 @@ struct Kernel {
            has_token_blocks(mainloop().scaling);
   }
 
+  // Whether it also runs Scaling::kRowPrecise, without row weights, so that both of a layer's GEMMs can be
+  // this one.
+  constexpr bool takes_rows_too() const {
+    return mainloop_id == MainloopId::kMixedScaled && token_loader == TokenLoader::kLateTma;
+  }
+
   // Whether x has one scale a row, which waits for the epilogue.
   constexpr bool epilogue_scales_tokens() const {
     return is_row_scaled(mainloop().scaling) || mainloop().scaling == Scaling::kMxfp4;

@@ -16,7 +16,10 @@ namespace {
 // Fewer bytes of copies than this stay in L2, and cost next to nothing.
 constexpr double kMinGatheredBytes = 8 << 20;
 // Gathering slows every tile of features a little, and saves the copies only once.
-constexpr double kMaxGatheringFeatures = 2048, kMaxBlockScaledFeatures = 1280;
+constexpr double kMaxGatheringFeatures = 2048, kMaxBlockScaledFeatures = 1280, kMaxGatingFeatures = 6144;
+
+// The cost model was fitted to plain GEMMs. A gating one still wins where it predicts this loss.
+constexpr double kGatingAllowance = 1.08;
 
 // A masked call is planned for full slabs, which often hold only this many rows.
 constexpr int kSmallGroupRows = 32;
@@ -51,18 +54,19 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
   kBackend.rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
   const Ranking::Entry* best = ranking.cheapest();
   const CostModel model(unfused, gpu, gpu.sm_count, kFittedCosts);
-  if (!best ||
-      best->cost > model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.gate_pass_cycles())
-    return std::nullopt;
+  const double separate = model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.gate_pass_cycles();
+  // A tile that is partly empty takes as long as a full one, and leaves its stages half filled.
+  const double filled = double(problem.n) / round_up(problem.n, kTiles[sm90_256x128_c2].features);
+  if (!best || best->cost > kGatingAllowance * filled * separate) return std::nullopt;
   return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
 }
 
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides) {
   const double rows = problem.likely_rows(), copies = rows - tokens;
-  const double most_features = is_row_scaled(problem.scaling) || problem.epilogue == Epilogue::kGate
-                                   ? kMaxGatheringFeatures
-                                   : kMaxBlockScaledFeatures;
+  const double most_features = problem.epilogue == Epilogue::kGate ? kMaxGatingFeatures
+                               : is_row_scaled(problem.scaling)    ? kMaxGatheringFeatures
+                                                                   : kMaxBlockScaledFeatures;
   const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
   if (!plain.kernel || problem.k % kVectorBytes || (g8_trial[1] ? g8_trial[1] < 0 : !pays))
     return std::nullopt;
@@ -80,6 +84,14 @@ Plan preloading_plan(Problem problem, Plan plan) {
   const Kernel* preloading = plan.kernel && plan.overlap ? find_kernel(plan.tile, problem) : nullptr;
   if (preloading) plan.kernel = preloading;
   return plan;
+}
+
+std::optional<Plan> sharing_plan(Problem up, const Plan& plan, const Plan& down, const Gpu& gpu) {
+  if (g8_trial[3] || up.scaling != Scaling::kRowPrecise || plan.tile != down.tile || !down.kernel ||
+      !down.kernel->takes_rows_too())
+    return std::nullopt;
+  up.scaling = Scaling::kMixed, up.token_loader = TokenLoader::kLateTma;
+  return kBackend.lay_out(up, gpu, gpu.sm_count, {plan.tile, plan.schedule.tile_tokens});
 }
 
 std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, const Gpu& gpu,

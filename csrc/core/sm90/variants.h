@@ -19,6 +19,10 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
 // For weights that no running kernel writes: the plan with a kernel that preloads them, if its tile has one.
 Plan preloading_plan(Problem problem, Plan plan);
 
+// For a layer's up GEMM: a plan on the kernel of its down GEMM, if that has the same tile and can run it. At
+// a few tokens, fetching a second kernel's code takes longer than the first saves by being its own.
+std::optional<Plan> sharing_plan(Problem up, const Plan& plan, const Plan& down, const Gpu& gpu);
+
 // Exact MXFP8 has no tile that suits both small groups and large ones, and only the device knows which it
 // has. Where a second launch is small beside the call, this gives a plan for the sizes that `plan` is slow
 // on, and takes those from `plan`.

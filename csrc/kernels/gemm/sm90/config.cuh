@@ -46,6 +46,7 @@ struct Config {
   static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;
   static constexpr bool kEpilogueScalesWeights = kInfo.weight_scales == StageScales::kNone;
   static constexpr bool kEpilogueScalesTokens = kKernel.epilogue_scales_tokens();
+  static constexpr bool kTakesRowsToo = kKernel.takes_rows_too();
   static constexpr bool kHasByteScales = kInfo.scaling == Scaling::kMx || kHasFp4Weights;
   static constexpr int kWeightScaleRows =
       kInfo.weight_scales == StageScales::kEachRow || kHasFp4Weights ? kTile.features : 1;
@@ -99,5 +100,11 @@ struct Config {
   static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),
                 "staging holds whole store boxes, and needs the storing warps of a two-warpgroup tile");
 };
+
+// Whether a kernel for block scales has been given row scales.
+template <class C>
+__device__ __forceinline__ bool has_rows_instead(const GemmArgs& args) {
+  return C::kTakesRowsToo && args.problem.scaling == Scaling::kRowPrecise;
+}
 
 }  // namespace g8::sm90

@@ -60,6 +60,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, Pipeline<C> p
   if constexpr (!C::kGates) fill_unused_rows<C>(params.args, scheduler.table(), params.schedule.slab_rows);
 
   Fragment fragment = Fragment::of_this_thread();
+  fragment.has_rows_instead = has_rows_instead<C>(params.args);
   const unsigned discarded = taken;
   scheduler.consume([&]() __attribute__((always_inline)) {
     const TileInfo<C>& info = take_info();

@@ -39,6 +39,7 @@ struct Fragment {
   int row;  // within the tile
   int column;
   int scale_skew = 0;  // for MXFP4 weights: see Mxfp4Scales
+  bool has_rows_instead = false;
 
   __device__ static Fragment of_this_thread() {
     const int warpgroup = uniform(threadIdx.x / kWarpgroup);

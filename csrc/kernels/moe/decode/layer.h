@@ -30,4 +30,10 @@ struct Layer {
   Dtype gemm_dtype;
 };
 
+struct Result {
+  void* data;  // [tokens, H]
+  int64_t row_stride;
+  Dtype dtype;
+};
+
 }  // namespace g8::decode

@@ -58,7 +58,8 @@ struct WeightMaps {
   CUtensorMap tail;  // a box is one slice of one row group. Set only if an FP8 row ends inside a slice
 
   static WeightMaps of(const Projection& projection, int groups, int half_rows, Halves parted) {
-    const auto kFetch = CUtensorMapL2promotion((2 + g8_trial[6]) % 4);
+    const auto kFetch =
+        CUtensorMapL2promotion(((weights_per_byte(projection.scaling) > 1 ? 2 : 3) + g8_trial[6]) % 4);
     const int64_t stride = projection.w.row_stride, k = projection.k;
     const int count = parted == Halves::kWhole ? 1 : 2;
     const bool alternates = parted == Halves::kInterleaved,
@@ -91,10 +92,8 @@ struct WeightMaps {
                                  kIsPacked ? 0 : k / kSlice, 0, group);
   }
 
-  template <bool kIsPacked = false>
   __device__ __forceinline__ void prefetch_box(unsigned k, int row, int group) const {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&steps, kIsPacked ? k / 2 : 0, row, kIsPacked ? 0 : k / kSlice, 0,
-                                           group);
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&steps, 0, row, k / kSlice, 0, group);
   }
 
   __device__ __forceinline__ void load_tail(uint64_t* barrier, uint8_t* target, int k, int row, int half,

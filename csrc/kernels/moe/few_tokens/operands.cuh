@@ -42,13 +42,6 @@ class Steps {
     __syncwarp();
   }
 
-  // Into L2.
-  __device__ __forceinline__ void prefetch(int step) const {
-    if (step < count && unit(step) < share.units && cute::elect_one_sync())
-      gemm_.maps.prefetch_box(k(step), row(step), share.group);
-    __syncwarp();
-  }
-
   const Share share;
   const int count, team, warp;
 
@@ -62,6 +55,7 @@ class Steps {
 template <Scaling kScaling>
 __device__ __forceinline__ void fetch_factors(const Gemm& gemm, const Share& share) {
   const Projection& projection = gemm.projection;
+  if (!share.has_weights()) return;
   const auto row_at = [&](unsigned index) {
     const unsigned in_half = (share.first_unit + index / kUnitRows) * kGroupRows + index % kGroupRows;
     return weight_row(gemm.halves, gemm.half_rows, index / kGroupRows % 2, in_half);
@@ -82,6 +76,22 @@ __device__ __forceinline__ void fetch_factors(const Gemm& gemm, const Share& sha
     shared_at<float>(gemm.shared.biases)[i] =
         load_float(biases.data, projection.bias_dtype,
                    share.group * biases.group_stride + row_at(i) * biases.row_stride);
+  }
+}
+
+// Brings the tokens into L1 while the first warp routes. Whatever is asked of L2 after the first weights waits behind them.
+__device__ __forceinline__ void prefetch_tokens(const Params& params) {
+  constexpr int kSectorBytes = 32;
+  const QuantizeArgs& x = params.layer.tokens;
+  const int bytes = x.dtype == Dtype::kE4m3 ? 1 : x.dtype == Dtype::kFloat32 ? 4 : 2;
+#pragma unroll 1
+  for (int at = (threadIdx.x - kWarp) * kSectorBytes; at < x.columns * bytes; at += (kThreads - kWarp) * kSectorBytes) {
+    const uint8_t* source = static_cast<const uint8_t*>(x.x.data) + at;
+#pragma unroll
+    for (int token = 0; token < kMaxTokens; ++token) {
+      if (token < params.tokens.value)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(source + token * x.x.row_stride * bytes));
+    }
   }
 }
 

@@ -30,17 +30,21 @@ struct Gemm {
 struct Params {
   Gemm up, down;
   Layer layer;
-  Rows rows;
+  Scratch scratch;
+  Result out;
   Divisor tokens, picks;
-  int prefetched_steps;
+  int trial;
+  long long* stamps;
 };
 
 // A warp takes a unit through all of K, so the block takes four at a time. Those are a batch.
 struct Share {
   int group;
   int first_unit, units;
+  int rank, jobs;  // every job's block of this rank has the same units
 
-  __device__ int batches() const { return ceil_div(unsigned(units), kStepWarps); }
+  __device__ bool has_weights() const { return group >= 0 && units > 0; }
+  __device__ int batches() const { return group < 0 ? 0 : ceil_div(unsigned(units), kStepWarps); }
 
   // Within the share. The batches are near-equal, since a small one would keep few bytes in flight.
   __device__ int unit(int batch, int warp) const { return warp * batches() + batch; }
@@ -50,10 +54,12 @@ struct Control {
   float4 sums[kStepWarps][kWarp];  // that each step hands on to the next
   sm90::TransactionBarrier full[kTeams];
   sm90::Barrier turn[kTeams][kStepWarps];  // the step before has handed on its sums
-  Share share, next_share;
+  Share share;
   int rows;
   int slots[kColumns];  // of each row
   uint32_t maxima[kColumns];
+  float weights[kMaxSlots];  // that the results are added up with
+  bool is_kept[kMaxSlots];
 };
 
 __device__ __forceinline__ Control& control_of(const Gemm& gemm) {
@@ -88,30 +94,23 @@ class Routing {
     choose_job();
   }
 
-  __device__ __forceinline__ Share share(const Gemm& gemm) const {
-    const int units = group_ < 0 ? 0 : unsigned(gemm.half_rows) / kGroupRows;
-    const int first = small_quotient(rank_ * units, job_blocks_);
-    return {group_, first, small_quotient((rank_ + 1) * units, job_blocks_) - first};
-  }
-
   // Tells the rest of the block.
   __device__ __forceinline__ void describe_job(Control& control, const Gemm& gemm) const {
-    const Share share = this->share(gemm);
+    const int units = has_job_ ? unsigned(gemm.half_rows) / kGroupRows : 0;
+    const int first = small_quotient(rank_ * units, job_blocks_);
+    const Share share{group_, first, small_quotient((rank_ + 1) * units, job_blocks_) - first, rank_, jobs_};
     int rows = 0;
     for_each([&](int i) {
       const unsigned row = earlier_[i] - first_;
-      const bool is_own = share.units > 0 && groups_[i] == group_ && row < params_.tokens.value;
+      const bool is_own = share.has_weights() && groups_[i] == group_ && row < params_.tokens.value;
       if (is_own) control.slots[row] = slot(i);
       rows += __popc(__ballot_sync(kAllLanes, is_own));
     });
     if (threadIdx.x % kWarp == 0) control.share = share, control.rows = rows;
   }
 
-  __device__ __forceinline__ void write_rows() const {
-    for_each([&](int i) {
-      if (slot(i) < params_.layer.picks.slots)
-        params_.rows.row_of_slot[slot(i)] = groups_[i] < 0 ? -1 : slot(i);
-    });
+  __device__ __forceinline__ void mark_kept(Control& control) const {
+    for_each([&](int i) { control.is_kept[slot(i)] = groups_[i] >= 0; });
   }
 
  private:
@@ -138,9 +137,10 @@ class Routing {
       started[i] = starts ? jobs + count_below(starters) : -1;
       jobs += __popc(starters);
     });
-    job_blocks_ = small_quotient(gridDim.x, max(jobs, 1));
+    jobs_ = max(jobs, 1);  // if every pick was dropped, a job with no expert writes the zeros
+    job_blocks_ = small_quotient(gridDim.x, jobs_);
     const int job = small_quotient(blockIdx.x, job_blocks_);
-    rank_ = blockIdx.x - job * job_blocks_;
+    rank_ = blockIdx.x - job * job_blocks_, has_job_ = job < jobs_;
     int group = -1, first = 0;
     for_each([&](int i) {
       if (started[i] == job) group = groups_[i], first = earlier_[i];
@@ -151,8 +151,9 @@ class Routing {
   const Params& params_;
   int groups_[kLaneSlots];
   int earlier_[kLaneSlots] = {};  // slots that picked the same expert
-  int job_blocks_, rank_;
-  int group_;  // or -1 if this block has no job
+  int jobs_, job_blocks_, rank_;
+  bool has_job_;
+  int group_;  // of its job, or -1
   int first_;  // of that expert's slots, which its job starts from
 };
 

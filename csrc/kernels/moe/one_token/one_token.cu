@@ -97,10 +97,18 @@ __device__ __forceinline__ void combine(const Params& params, const DownShare& s
   if (!is_warp_among(share.columns)) return;
   const float* results = table + min(row, share.columns - 1) * pitch;
   float sum = 0;
-#pragma unroll 4
-  for (int pick = 0; pick < picks; ++pick)
-    sum = fmaf(results[pick * share.columns * pitch], __shfl_sync(kAllLanes, weighs_first ? 1 : weight, pick),
-               sum);
+  const auto add_eight = [&](int first) {
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = results[min(first + i, picks - 1) * share.columns * pitch];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float factor = __shfl_sync(kAllLanes, weighs_first ? 1 : weight, first + i);
+      if (first + i < picks) sum = fmaf(values[i], factor, sum);
+    }
+  };
+#pragma unroll 1
+  for (int first = 0; first < picks; first += 8) add_eight(first);
   if (row < share.columns) store_float(params.out, params.out_dtype, share.first_column + row, sum);
 }
 
@@ -116,7 +124,7 @@ __device__ __forceinline__ void stand_in(const Params& params, const Picks& pick
     const PendingFloat bias = fetch_up_factors<kUp>(params, picks, share);
     sm90::wait_for_copies();
     __syncthreads();
-    ring.start(share);
+    ring.fill(ring.aim(share));
     multiply_up(params, ring, true);
     send_share<kUp, kDown>(params, share, bias);
   }
@@ -137,21 +145,23 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   if (threadIdx.x == kWarp) params.up_maps.prefetch(layer.up), params.down_maps.prefetch(layer.down);
   forget_maxima(params);
   const DownShare down(params);
+  Picks picks(layer);
+  Ring<kUp> ring(params, picks, down);
+  UpShare own(params, picks.count, blockIdx.x);
+  Source first = ring.aim(own);  // worked out during the wait
   __syncthreads();
   pdl_wait();
 
   // Whatever is asked of memory after the first weights waits behind them.
-  const int own_group = Picks::fetch(layer);
+  picks.fetch(layer);
   unsigned ticket;
   if (threadIdx.x == kThreads - 1) ticket = take_ticket(params);
   const TokenVector token(layer.tokens, 0, threadIdx.x * kVector);
-  const Picks picks(own_group);
-  Ring<kUp> ring(params, picks, down);
-  const UpShare own(params, picks.count, blockIdx.x);
+  if (picks.settle()) own = UpShare(params, picks.count, blockIdx.x), first = ring.aim(own);
   PendingFloat up_bias;
   if constexpr (kUp == Scaling::kMxfp4)
     up_bias = fetch_up_factors<kUp>(params, picks, own);  // its first step needs them
-  ring.start(own);
+  ring.fill(first);
   stage_token<kUp>(params, token);
   if (threadIdx.x == kThreads - 1) control_of(params).turn = ticket >= params.blocks.value;
   if constexpr (kUp == Scaling::kMxfp4) sm90::wait_for_copies(), __syncthreads();
@@ -161,20 +171,21 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   const PendingFloat bias = fetch_down_factors<kDown>(params, picks, down);
   if constexpr (kUp != Scaling::kMxfp4) up_bias = fetch_up_factors<kUp>(params, picks, own);
   multiply_up(params, ring, up_needs_care);
-#pragma unroll 1
-  for (int i = 0; i < params.trial % 10; ++i) ring.prefetch(i);
   send_share<kUp, kDown>(params, own, up_bias);
-#pragma unroll 1
-  for (int i = 0; i < params.trial / 10; ++i) ring.prefetch(i);
   const PendingFloat weight = fetch_weight(layer, picks);
   __syncthreads();  // looking any sooner would only slow the sending
 
   const bool may_need_care =
       needs_care<kDown>(layer.down, params.layout.down_scales, down.row_groups(picks.count));
   GatedValues<kDown> values(params, picks.count);
-  if (__builtin_expect(!sm90::uniform(values.receive(kPatience)), 0)) {
+  // Keeps memory busy during the exchange. 4-bit weights wait for their expansion, not for memory.
+  bool may_prefetch = kUp != Scaling::kMxfp4 && params.trial;
+  const auto after_a_look = [&](bool is_last) {
+    if (may_prefetch && ((is_last && params.trial & 1) || (params.trial & 2 && ring.has_come()))) ring.prefetch(), may_prefetch = false;
+  };
+  if (__builtin_expect(!sm90::uniform(values.receive(kPatience, after_a_look)), 0)) {
     stand_in<kUp, kDown>(params, picks, ring);
-    values.receive(1);
+    values.receive(1, [](bool) {});
   }
   values.stage();
   multiply_down(params, ring, down, picks.count, publish_operand(may_need_care));

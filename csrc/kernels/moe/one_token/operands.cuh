@@ -92,7 +92,8 @@ class GatedValues {
       : params_(params), picks_(picks), held_(__ballot_sync(kAllLanes, own_pick() < picks)) {}
 
   // Looks for them at most `tries` times, and says whether they have all come.
-  __device__ __forceinline__ bool receive(int tries) {
+  template <class AfterALook>
+  __device__ __forceinline__ bool receive(int tries, AfterALook after_a_look) {
     const uint4* source = reinterpret_cast<const uint4*>(gated_values(params_)) + threadIdx.x;
     const int k = params_.layer.down.k;
     const unsigned ragged = __ballot_sync(kAllLanes, own_column() + kSlice > k);
@@ -111,7 +112,9 @@ class GatedValues {
       }
       wanted = 0;
       for_each([&](int i) { wanted |= is_missing(values_[i]) << i; });
-    } while (__any_sync(kAllLanes, wanted) && --tries > 0);
+      tries = __any_sync(kAllLanes, wanted) ? tries - 1 : 0;
+      after_a_look(tries == 0);
+    } while (tries > 0);
 
     own_amax_ = 0;
     for_each([&](int i) {
@@ -128,7 +131,9 @@ class GatedValues {
     const bool is_own = own_pick() < picks_, folds = !kHasBlocks && layer.fold;
     const uint32_t amax = kHasBlocks || !is_own ? own_amax_ : shared_amax();
     const int row_byte = mx_scale_byte(amax, layer.floor);
-    const float scale = folds ? folded_scale(row_byte) : float_scale(amax), own_factor = __frcp_rn(scale);
+    const Bfloat16Scale of_block(amax);
+    const float scale = kHasBlocks ? of_block.value : folds ? folded_scale(row_byte) : float_scale(amax);
+    const float own_factor = kHasBlocks ? of_block.reciprocal : __frcp_rn(scale);
     if (is_own && (kHasBlocks || own_column() == 0))
       control_of(params_).token_scales[kHasBlocks ? own_slice() : own_pick()] = scale;
     const auto encoded = [&](int i, float factor) {

@@ -20,7 +20,7 @@ struct Source {
   bool is_tail;  // K ends inside one of its slices
   int k;
   int row_groups;  // that lie within the weight
-  int groups[2], rows[2];
+  int picks[2], rows[2];
 };
 
 // Each warp has its own copy.
@@ -39,13 +39,18 @@ class Ring {
     cutlass::arch::fence_barrier_init();
   }
 
-  __device__ __forceinline__ void start(const UpShare& up) {
+  // Goes to the start of a share, and gives its first step for fill(). It needs only the count of the picks.
+  __device__ __forceinline__ Source aim(const UpShare& up) {
     first_unit_ = up.first;
     up_steps_ = up.units * params_.up_chunks.value;
     steps_ = up_steps_ + ceil_div(down_.row_groups(picks_.count), 2 * kStepWarps) * params_.down_stages.value;
     step_ = team();
-#pragma unroll 1
-    for (int ahead = 0; ahead < kDepth; ++ahead) load(source(step_ + ahead * kTeams), ahead);
+    return source(step_);
+  }
+
+  __device__ __forceinline__ void fill(const Source& first) const {
+    load(first, 0);
+    if constexpr (kDepth > 1) load(source(step_ + kTeams), 1);
   }
 
   // Waits for the steps in flight and drops them, so that the ring can start again.
@@ -69,6 +74,7 @@ class Ring {
     return weights(ahead) + warp_in_team() * 2 * kLoadedGroupBytes;
   }
   __device__ void wait() const { full(0).wait(turn_ / kDepth % 2); }
+  __device__ bool has_come() const { return __any_sync(kAllLanes, full(0).test_wait(turn_ / kDepth % 2)); }
 
   // Worked out while the present step is on its way, so that its place is refilled at once.
   __device__ __forceinline__ Source next_source() const { return source(step_ + kDepth * kTeams); }
@@ -78,14 +84,14 @@ class Ring {
     step_ += kTeams, ++turn_;
   }
 
-  // Asks L2 for one of down's steps that the ring has no room for yet.
-  __device__ __forceinline__ void prefetch(int ahead) const {
-    const Source from = source(step_ + (kDepth + ahead) * kTeams);
+  // Asks L2 for the first of down's steps that the ring has no room for.
+  __device__ __forceinline__ void prefetch() const {
+    const Source from = next_source();
+    const int groups[] = {picks_.group(from.picks[0]), picks_.group(from.picks[1])};
     if (from.exists && cute::elect_one_sync()) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (i < from.row_groups)
-          params_.down_maps.template prefetch_box<kIsPacked>(from.k, from.rows[i], from.groups[i]);
+        if (i < from.row_groups) params_.down_maps.prefetch_box(from.k, from.rows[i], groups[i]);
       }
     }
     __syncwarp();
@@ -114,14 +120,14 @@ class Ring {
       const auto [first_group, k] = up_rows(step);
       const int unit = first_unit_ + first_group / 2;
       from.k = k, from.row_groups = k < params_.layer.up.k ? 2 : 0;
-      from.groups[0] = from.groups[1] = picks_.group(params_.pick_units.quotient(unit));
+      from.picks[0] = from.picks[1] = params_.pick_units.quotient(unit);
       from.rows[0] = from.rows[1] = params_.pick_units.remainder(unit) * kGroupRows;
     } else {
       const auto [first_group, k] = down_rows(step);
       from.k = k, from.row_groups = min(max(down_.row_groups(picks_.count) - int(first_group), 0), 2);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        from.groups[half] = picks_.group(down_.eights.quotient(first_group + half));
+        from.picks[half] = down_.eights.quotient(first_group + half);
         from.rows[half] = down_.first_row(first_group + half);
       }
     }
@@ -132,16 +138,18 @@ class Ring {
   __device__ __forceinline__ void load(const Source& from, int ahead) const {
     const WeightMaps& maps = from.is_up ? params_.up_maps : params_.down_maps;
     uint64_t* barrier = sm90::address_of(full(ahead));
-    if (from.exists && cute::elect_one_sync()) {
+    if (!from.exists) return;
+    const int groups[] = {picks_.group(from.picks[0]), picks_.group(from.picks[1])};
+    if (cute::elect_one_sync()) {
       full(ahead).arrive_and_expect_tx(from.row_groups * kLoadedGroupBytes);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (i >= from.row_groups) break;
         uint8_t* target = own_weights(ahead) + i * kLoadedGroupBytes;
         if (__builtin_expect(from.is_tail, 0)) {
-          maps.load_tail(barrier, target, from.k, from.rows[i], from.is_up ? i : 0, from.groups[i]);
+          maps.load_tail(barrier, target, from.k, from.rows[i], from.is_up ? i : 0, groups[i]);
         } else if (i == 0 || !from.is_up) {
-          maps.load_box<kIsPacked>(barrier, target, from.k, from.rows[i], from.groups[i]);
+          maps.load_box<kIsPacked>(barrier, target, from.k, from.rows[i], groups[i]);
         }
       }
     }

@@ -61,24 +61,24 @@ __device__ __forceinline__ bool is_warp_among(int threads) {
   return sm90::uniform(threadIdx.x / kWarp) * kWarp < threads;
 }
 
-// The picks that have an expert here, in their order. Whole warps construct and ask it.
+// The picks that have an expert here, in their order. Whole warps use it. Until settle(), it takes that to be
+// all.
 class Picks {
  public:
-  // The group of this lane's slot.
-  __device__ __forceinline__ static int fetch(const Layer& layer) {
-    const int lane = threadIdx.x % kWarp;
-    return lane < layer.picks.slots ? group_of_slot(layer.picks, layer.groups, lane) : -1;
+  __device__ explicit Picks(const Layer& layer) : count(layer.picks.slots), slot(threadIdx.x % kWarp) {}
+
+  __device__ __forceinline__ void fetch(const Layer& layer) {
+    group_ = slot < count ? group_of_slot(layer.picks, layer.groups, slot) : 0;
   }
 
-  __device__ __forceinline__ explicit Picks(int own_group) : group_(own_group) {
-    const int lane = threadIdx.x % kWarp;
-    const unsigned kept = __ballot_sync(kAllLanes, group_ >= 0);
+  // Returns whether any was dropped.
+  __device__ __forceinline__ bool settle() {
+    if (__builtin_expect(!__any_sync(kAllLanes, group_ < 0), 1)) return false;
+    const unsigned kept = __ballot_sync(kAllLanes, slot < count && group_ >= 0);
     count = sm90::uniform(__popc(kept));
-    slot = lane;
-    if (kept & (kept + 1)) {  // one before the last was dropped
-      slot = lane < count ? __fns(kept, 0, lane + 1) : 0;
-      group_ = __shfl_sync(kAllLanes, group_, slot);
-    }
+    slot = slot < count ? __fns(kept, 0, slot + 1) : 0;
+    group_ = __shfl_sync(kAllLanes, group_, slot);
+    return true;
   }
 
   __device__ int group(int pick) const { return __shfl_sync(kAllLanes, group_, pick); }

@@ -86,6 +86,8 @@ class WeightRowsEpilogue {
   }
 
  private:
+  __device__ bool scales_tokens() const { return C::kEpilogueScalesTokens || fragment_.has_rows_instead; }
+
   // Of the thread's four tokens among the 16 that `token` is in.
   __device__ __forceinline__ float4 of_own_tokens(const float* factors, int token) const {
     return *reinterpret_cast<const float4*>(factors + token / 16 * 16 + fragment_.column * 2);
@@ -97,13 +99,13 @@ class WeightRowsEpilogue {
   }
 
   __device__ __forceinline__ float4 token_scales(int token) const {
-    return C::kEpilogueScalesTokens ? of_own_tokens(info_.token_scales, token) : float4{};
+    return scales_tokens() ? of_own_tokens(info_.token_scales, token) : float4{};
   }
 
   // Final values of two adjacent tokens, from the 8 that start at `token`, in one of the thread's rows.
   __device__ __forceinline__ float2 finish(int token, int half, float4 scales) const {
     const float* pair = acc_ + token / 2 + 2 * half;
-    if constexpr (C::kEpilogueScalesTokens) {
+    if (scales_tokens()) {
       return {fmaf(pair[0] * weight_scales_[half], of_pair(scales, token).x, bias_[half]),
               fmaf(pair[1] * weight_scales_[half], of_pair(scales, token).y, bias_[half])};
     } else if constexpr (C::kEpilogueScalesWeights) {

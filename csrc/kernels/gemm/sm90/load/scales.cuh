@@ -34,6 +34,7 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
   const bool has_row_weights = !C::kWgrad && args.row_weights;
   if constexpr (C::kEpilogueScalesTokens)
     copy_for_tokens(has_row_weights ? displaced_scales : info.token_scales, args.x_scale);
+  if (has_rows_instead<C>(args)) copy_for_tokens(info.token_scales, args.x_scale);
   if (has_row_weights) copy_for_tokens(info.token_scales, {args.row_weights, 0, 1});
   if constexpr (C::kEpilogueScalesWeights && C::kGates) {
 #pragma unroll 1
@@ -170,7 +171,7 @@ class BlockScales {
       : tokens_(params.args.x_scale, tile.group, first_x_row<C>(params, tile), params.args.stored_k()),
         weights_(params.args.w_scale, tile.group, first_weight_scale(params.args, tile),
                  params.args.stored_k()),
-        token_rows_(tile.rows),
+        token_rows_(has_rows_instead<C>(params.args) ? 0 : tile.rows),
         weight_rows_(min(C::kWeightScaleRows, params.args.problem.n - tile.feature)) {}
 
   // A whole warp calls this. Returns false if some scales were stored without cp.async.

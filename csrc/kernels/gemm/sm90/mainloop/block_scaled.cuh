@@ -27,7 +27,9 @@ class Mainloop<C, kTokens, MainloopId::kBlockScaled> : public MainloopBase<C, kT
           uint32_t words[kTokens / 4];
           this->load_token_scales(0, slice, words);
 #pragma unroll
-          for (int i = 0; i < kTokens / 4; ++i) scales[slice][i] = __uint_as_float(words[i]) * weight_scale;
+          for (int i = 0; i < kTokens / 4; ++i)
+            scales[slice][i] =
+                this->fragment_.has_rows_instead ? 1 : __uint_as_float(words[i]) * weight_scale;
           fence_operands<kTokens / 4>(scales[slice]);
         }
       };

@@ -112,9 +112,12 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
       Slice slices[kSlices];
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) slices[slice] = expand(stage, slice, ones);
-      if (__builtin_expect(any_in_warpgroup(stage.may_shift_too_far(), warpgroup()), 0))
-        take_inexact_rows(stage, slices);
-      multiply<kSlices>(slices, [&] { pipeline_.release(); });
+      if (__builtin_expect(any_in_warpgroup(stage.may_shift_too_far(), warpgroup()), 0) &&
+          has_spoilt_rows(stage)) {
+        multiply_carefully(stage);
+      } else {
+        multiply<kSlices>(slices, 0, [&] { pipeline_.release(); });
+      }
       pipeline_.advance();
       blocks_left -= kSlices * kMmasPerSlice;
     } while (blocks_left > 0);
@@ -138,11 +141,11 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     return expanded;
   }
 
-  // Adds the products of the stage's first kParts slices. Each is summed apart. `after` is called when the
-  // last wgmma is done.
+  // Adds the products of kParts slices, from the stage's `first_slice`. Each is summed apart. `after` is
+  // called when the last wgmma is done.
   template <int kParts, class After>
-  __device__ __forceinline__ void multiply(Slice* parts, After after) {
-    const SmemDescriptor tokens(pipeline_.tokens(0));
+  __device__ __forceinline__ void multiply(Slice* parts, int first_slice, After after) {
+    const SmemDescriptor tokens(pipeline_.tokens(first_slice));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) parts[part].fence();
     this->for_each_run([&](auto first, auto is_last) {
@@ -162,23 +165,27 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     });
   }
 
-  // Multiplies the rows that expansion has spoilt, and clears them. Earlier slices go first, so that every
-  // tile sums in the same order.
-  __device__ __forceinline__ void take_inexact_rows(const Mxfp4Stage<C>& stage, Slice (&slices)[kSlices]) {
-#pragma unroll
+  __device__ __forceinline__ bool has_spoilt_rows(const Mxfp4Stage<C>& stage) const {
+    bool has_any = false;
+#pragma unroll 1
+    for (int i = 0; i < 2 * kSlices; ++i) has_any |= is_inexact(stage, i / 2, i % 2);
+    return any_in_warpgroup(has_any, warpgroup());
+  }
+
+  // Each row takes its term of a slice from one of the two ways, and zero from the other.
+  __device__ __forceinline__ void multiply_carefully(const Mxfp4Stage<C>& stage) {
+#pragma unroll 1
     for (int slice = 0; slice < kSlices; ++slice) {
       const bool is_spoilt[] = {is_inexact(stage, slice, 0), is_inexact(stage, slice, 1)};
-      if (!any_in_warpgroup(is_spoilt[0] || is_spoilt[1], warpgroup())) continue;
-      if (slice > 0) {
-        multiply<1>(slices, [] {});
-        slices[0] = {};
-      }
       multiply_by_blocks<0>(stage, slice, is_spoilt);
+      Slice expanded = expand(stage, slice, kByteOnes);
 #pragma unroll
       for (int i = 0; i < 4 * kMmasPerSlice; ++i) {
-        if (is_spoilt[i % 2]) slices[slice].weights[i / 4][i % 4] = 0;
+        if (is_spoilt[i % 2]) expanded.weights[i / 4][i % 4] = 0;
       }
+      multiply<1>(&expanded, slice, [] {});
     }
+    pipeline_.release();
   }
 
   // A quantizer gives a block of zeros the least scale, which does no harm.
