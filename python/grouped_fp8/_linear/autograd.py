@@ -1,6 +1,6 @@
 """The grouped GEMM on checked arguments, with or without gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from .._formats.table import format_of
 from .._ops.autograd import NeedsGrad, guard_export, is_recorded, record
 from .._records import Record
 from .._tensors.tensor import wrap
+from .accumulate import total_of, with_total
 from .cache import WeightCache, cached_transpose, cached_weight
 from .operands import Fp8, Operand, fp8_activation, fp8_both_ways, fp8_weight, group_alignment, row_count
 from .projection import (
@@ -74,6 +75,9 @@ class _Saved(Record):
             dx = layout.applied_to(dx)
         return _Gradients(dx, ProjectionGradients(dw, self.for_bias and bias_grad(grad, *self.for_bias)))
 
+    def split(self, grad: Tensor) -> tuple[_Gradients, "_Saved"]:
+        return replace(self, for_wgrad=None).backward(grad), replace(self, for_dgrad=None, for_bias=None)
+
 
 def _both_ways(x: Tensor, extents: Tensor, recipe: Recipe, with_rows: bool) -> tuple[Fp8 | None, WgradOperand]:
     """x in FP8, if `with_rows` and if that comes free; and x as wgrad reads it."""
@@ -120,7 +124,8 @@ class _Inputs(Record):
 
 def _as_one_group(operand: Operand, is_weight: bool) -> Operand:
     if isinstance(operand, Tensor):
-        return operand[None]
+        total = total_of(operand)
+        return operand[None] if total is None else with_total(operand[None], total)
     keeps_scale = format_of(operand.recipe.name, is_weight).granularity == "tensor"
     return wrap(operand.data[None], operand.scale if keeps_scale else operand.scale[None], operand.recipe)
 

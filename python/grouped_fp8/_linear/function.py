@@ -9,6 +9,7 @@ from .._formats.table import format_of
 from .._ops.autograd import check_out_is_not_recorded
 from .._tensors.quantize import check_weight_shape
 from .._tensors.tensor import QuantizedTensor, wrap
+from .accumulate import accumulating, check_accumulate
 from .autograd import linear
 from .cache import WeightCache, check_cache
 from .operands import Operand, check_recipe, choose_recipe, data_of
@@ -66,6 +67,7 @@ def grouped_linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     cache: WeightCache | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
     """Multiplies each group of `x`'s rows by the transpose of that group's weight, in FP8.
 
@@ -86,6 +88,8 @@ def grouped_linear(
         out_dtype: defaults to `out`'s, else the autocast dtype, else a plain `x`'s, else bfloat16.
         out: of the result's shape, plain, written in place. It does not support autograd.
         cache: keeps the FP8 forms of a plain weight between calls.
+        accumulate: backward adds the weight's gradient straight into its `main_grad`, if it has one, and else into its
+            `grad`. The weight must be a leaf.
 
     Returns:
         The product. Rows outside every group are zero or, in `out`, left as they were.
@@ -111,6 +115,9 @@ def grouped_linear(
         check_cache(_NAME, cache)
     if out is not None:
         check_out_is_not_recorded(_NAME, x, weight, bias, out)
+    if accumulate is not False:
+        check_accumulate(_NAME, accumulate)
+        weight = accumulating(_NAME, "weight", weight)
 
     if weight_data.ndim == 2 and x_data.ndim != 2:
         shape = (*x_data.shape[:-1], weight_data.shape[0])

@@ -10,6 +10,7 @@ from .. import _ops
 from .._formats.recipe import MX_WEIGHTS, Recipe, kernel_recipe
 from .._ops.autograd import NeedsGrad, written
 from .._records import Record
+from .accumulate import Total, total_of
 from .operands import Fp8, Operand, dgrad_weight, fp8_weight, fp8_weight_and_amax
 
 # A transposed copy in FP8 or, under `wgrad_bf16`, the rows themselves in bfloat16.
@@ -19,12 +20,13 @@ _ORDERS = {2: ((0, 1), (1, 0)), 3: ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), 
 
 
 @final
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """What a gradient copies from its input."""
 
     dtype: torch.dtype
     order: tuple[int, ...] | None  # the dimensions from outermost to innermost; None if they are in order
+    total: Total | None = None  # where a weight's gradient is added, under `accumulate`
 
     def applied_to(self, gradient: Tensor) -> Tensor:
         order = self.order
@@ -102,7 +104,10 @@ class Projection(Record):
         return DgradWeight(self.weight, self.column_amax, self.cached_transpose)
 
     def gradient_layouts(self, needs_grad: NeedsGrad) -> GradientLayouts:
-        return GradientLayouts(gradient_layout(self.weight, needs_grad), gradient_layout(self.bias, needs_grad))
+        weight = gradient_layout(self.weight, needs_grad)
+        if weight is not None:
+            weight.total = total_of(self.weight)
+        return GradientLayouts(weight, gradient_layout(self.bias, needs_grad))
 
 
 def gemm(
@@ -130,16 +135,35 @@ def gemm(
     return written(out)
 
 
-def wgrad(dy: WgradOperand, x: WgradOperand, extents: Tensor, rows: int, recipe: Recipe, layout: Layout) -> Tensor:
-    """`dy^T @ x` for each group."""
+def wgrad(
+    dy: WgradOperand, x: WgradOperand, extents: Tensor, rows: int, recipe: Recipe, layout: Layout
+) -> Tensor | None:
+    """`dy^T @ x` for each group, or None if that has been added to the layout's total."""
+    total = None if layout.total is None else layout.total.tensor()
     # Swapping the operands writes a transposed weight's gradient in its own order.
     is_swapped = layout.order is not None and layout.order[-1] == 1
     a, b = (x, dy) if is_swapped else (dy, x)
+    if total is None:
+        dw = _wgrad_gemm(a, b, extents, rows, recipe, layout.dtype)
+        return layout.applied_to(dw.mT if is_swapped else dw)
+    total = total if total.ndim == 3 else total[None]  # a dense weight is one group
+    _add_wgrad_gemm(total.mT if is_swapped else total, a, b, extents, rows, recipe)
+    return None
+
+
+def _wgrad_gemm(
+    a: WgradOperand, b: WgradOperand, extents: Tensor, rows: int, recipe: Recipe, dtype: torch.dtype
+) -> Tensor:
     if isinstance(a, Fp8) and isinstance(b, Fp8):
-        dw = _ops.wgrad_gemm(a.data, b.data, a.scale, b.scale, extents, rows, kernel_recipe(recipe), layout.dtype)
-    else:
-        dw = _ops.wgrad_gemm_bf16(a, b, extents, layout.dtype)
-    return layout.applied_to(dw.mT if is_swapped else dw)
+        return _ops.wgrad_gemm(a.data, b.data, a.scale, b.scale, extents, rows, kernel_recipe(recipe), dtype)
+    return _ops.wgrad_gemm_bf16(a, b, extents, dtype)
+
+
+def _add_wgrad_gemm(
+    total: Tensor, a: WgradOperand, b: WgradOperand, extents: Tensor, rows: int, recipe: Recipe
+) -> None:
+    """The product is rounded to the total's dtype, and then added. `total` may have any strides."""
+    total.add_(_wgrad_gemm(a, b, extents, rows, recipe, total.dtype))
 
 
 def bias_grad(dy: Tensor, extents: Tensor, layout: Layout) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._arguments import autocast_dtype, check_device, check_group_count, check_integers, check_like
 from .._formats.gates import ACTIVATIONS, ActivationName, Gate, as_function, gate_and_up, is_fusable, is_gated
 from .._formats.recipe import Recipe, RecipeLike
+from .._linear.accumulate import accumulating, check_accumulate
 from .._linear.cache import WeightCache, check_cache
 from .._linear.operands import Operand, check_recipe, choose_recipe, data_of
 from .._ops.autograd import check_out_is_not_recorded
@@ -161,3 +162,11 @@ def checked_layer(
         hidden,
         inner,
     )
+
+
+def accumulating_layer(layer: Layer, accumulate: object) -> Layer:
+    """For `accumulate=True`."""
+    function, names = layer.function, ("w_up",) if len(layer.ups) == 1 else ("w_up[0]", "w_up[1]")
+    check_accumulate(function, accumulate)
+    ups = tuple(accumulating(function, name, up) for name, up in zip(names, layer.ups, strict=True))
+    return replace(layer, ups=ups, down=accumulating(function, "w_down", layer.down))

@@ -42,8 +42,11 @@ from .wgrad import Scheme, gradient_recipe, parts, scheme_for
 class Gradients(NamedTuple):
     x: Tensor | None
     routing_weights: Tensor | None
-    ups: tuple[ProjectionGradients, ...] | None
+    ups: tuple[ProjectionGradients, ...]
     down: ProjectionGradients
+
+
+_NONE = ProjectionGradients(None, None)
 
 
 @dataclass
@@ -60,12 +63,17 @@ class Saved(Record):
     down_bias: Tensor | None
 
     def backward(self, grad: Tensor) -> Gradients:
+        gradients, wgrads = self.split(grad)
+        return wgrads.backward(grad, gradients)
+
+    def split(self, grad: Tensor) -> tuple[Gradients, "Wgrads"]:
         """The order of the steps, and what each frees, keep the peak of memory low."""
         scheme, wanted, weights = self.scheme, self.scheme.wanted, self.routing_weights
         hidden, self.hidden = self.hidden, None
         down_bias = wanted.down.bias and bias_grad(scheme.rows.gather(grad, weights), scheme.extents, wanted.down.bias)
         if hidden is None:
-            return Gradients(None, None, None, ProjectionGradients(None, down_bias))
+            ups = tuple(_NONE for _ in wanted.ups)
+            return Gradients(None, None, ups, ProjectionGradients(None, down_bias)), Wgrads(self, None, None, None)
 
         dy_for_gemm, dy = scheme.prepare(grad, wanted.down_dgrad) if wanted.down_wgrad else (grad, None)
         da = self.down_dgrad(grad, dy_for_gemm, hidden)
@@ -79,14 +87,8 @@ class Saved(Record):
 
         dx = wanted.x and self.up_dgrad(grad, dh_for_dgrads, wanted.x)
         del dh_for_dgrads
-        dh = None if dh is None else scheme.from_rows(dh)
-        activated = None if activated is None else scheme.from_rows(activated)
-        down = wanted.down.weight and self.down_wgrad(grad, dy, activated, wanted.down.weight)
-        del dy, activated
-        ups = zip(self.up_wgrad(grad, dh), up_biases, strict=True)
-        return Gradients(
-            dx, d_weights, tuple(ProjectionGradients(*up) for up in ups), ProjectionGradients(down, down_bias)
-        )
+        ups = tuple(ProjectionGradients(None, bias) for bias in up_biases)
+        return Gradients(dx, d_weights, ups, ProjectionGradients(None, down_bias)), Wgrads(self, dy, dh, activated)
 
     def down_dgrad(self, grad: Tensor, dy: Tokens, hidden: Tensor) -> Tensor:
         """The routing weights come in after this product, so that their own gradient can be made from it."""
@@ -106,7 +108,7 @@ class Saved(Record):
         ]
         return layout.applied_to(sum(terms[1:], terms[0]))
 
-    def down_wgrad(self, grad: Tensor, dy: Any, activated: Any, layout: Layout) -> Tensor:
+    def down_wgrad(self, grad: Tensor, dy: Any, activated: Any, layout: Layout) -> Tensor | None:
         return self._wgrad(grad, self.scheme.from_tokens(dy), activated, layout)
 
     def up_wgrad(self, grad: Tensor, dh: WgradOperand | None) -> list[Tensor | None]:
@@ -137,9 +139,31 @@ class Saved(Record):
             dots = dots.where(are_valid(extents), torch.nan)
         return dots.to(self.routing_weights.dtype)
 
-    def _wgrad(self, grad: Tensor, dy: WgradOperand, x: WgradOperand, layout: Layout) -> Tensor:
+    def _wgrad(self, grad: Tensor, dy: WgradOperand, x: WgradOperand, layout: Layout) -> Tensor | None:
         scheme = self.scheme
         return wgrad(dy, x, scheme.extents, scheme.rows.count(grad), scheme.options.recipe, layout)
+
+
+@dataclass
+class Wgrads:
+    """The last two GEMMs of backward, and their operands in the scheme's first stage."""
+
+    saved: Saved
+    dy: Any
+    dh: Any
+    activated: Any
+
+    def backward(self, grad: Tensor, others: Gradients | None = None) -> Gradients:
+        """The weights' gradients, beside `others`. It frees each operand after its use."""
+        saved, scheme, layout = self.saved, self.saved.scheme, self.saved.scheme.wanted.down.weight
+        self.dh = None if self.dh is None else scheme.from_rows(self.dh)
+        self.activated = None if self.activated is None else scheme.from_rows(self.activated)
+        down = layout and saved.down_wgrad(grad, self.dy, self.activated, layout)
+        self.dy = self.activated = None
+        ups = saved.up_wgrad(grad, self.dh)
+        dx, d_weights, other_ups, other_down = others or Gradients(None, None, tuple(_NONE for _ in ups), _NONE)
+        of_ups = tuple(ProjectionGradients(up, other.bias) for up, other in zip(ups, other_ups, strict=True))
+        return Gradients(dx, d_weights, of_ups, ProjectionGradients(down, other_down.bias))
 
 
 def _second_half(ups: tuple[Projection, ...], recipe: Recipe) -> Tensor | None:

@@ -11,7 +11,7 @@ from .._linear.cache import WeightCache
 from .._linear.operands import Operand, data_of
 from .._ops.autograd import check_out_is_not_recorded
 from . import steps
-from .arguments import Activation, UpBias, UpWeight, check_routing, checked_layer
+from .arguments import Activation, UpBias, UpWeight, accumulating_layer, check_routing, checked_layer
 from .chunks import is_over
 from .paths import on_rows, on_tokens
 from .rows import Picks, SortedRows
@@ -32,6 +32,7 @@ def moe(
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
     cache: WeightCache | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
     """Runs each token through its experts, and returns their weighted sum.
 
@@ -56,6 +57,8 @@ def moe(
             another rank holds.
         out: `[T, H]`, plain, written in place. It may be `x`. It does not support autograd.
         cache: keeps the FP8 forms of plain weights between calls.
+        accumulate: backward adds each weight's gradient straight into its `main_grad`, if it has one, and else into its
+            `grad`. The weights must be leaves.
 
     Returns:
         `[T, H]` in `out`'s dtype, else a plain `x`'s, else bfloat16.
@@ -73,6 +76,8 @@ def moe(
         check_out_is_not_recorded("moe", expert_weights)
     if layer.recipe.fast_accum and is_over(2, data.shape[0]):  # the one-token kernel is faster still
         layer = replace(layer, recipe=replace(layer.recipe, fast_accum=False))
+    if accumulate is not False:
+        layer = accumulating_layer(layer, accumulate)
     return on_tokens(layer, x, Picks(expert_ids, expert_weights, expert_map, weight_input), out)
 
 
@@ -90,10 +95,11 @@ def experts(
     bias_down: Tensor | None = None,
     out: Tensor | None = None,
     cache: WeightCache | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
     """Runs rows that are already sorted by expert through their experts.
 
-    The weights, biases, `activation`, `recipe` and `cache` are as in `moe`, and so are the gradients.
+    The weights, biases, `activation`, `recipe`, `cache` and `accumulate` are as in `moe`, and so are the gradients.
 
     Args:
         rows: `[M, H]` or `[G, C, H]`, plain or quantized.
@@ -123,6 +129,8 @@ def experts(
         check_like("experts", "row_weights", row_weights, data.shape[:-1], data.device)
         if out is not None:
             check_out_is_not_recorded("experts", row_weights)
+    if accumulate is not False:
+        layer = accumulating_layer(layer, accumulate)
     return on_rows(layer, rows, SortedRows(offs, sizes), row_weights, out)
 
 

@@ -4,11 +4,12 @@ Under autograd, torch.func and torch.export, a derivative is either right or an 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
 from .._records import Outline, flatten
 from .definition import LIBRARY
@@ -21,6 +22,11 @@ class Backward(Protocol):
 
     def backward(self, grad: Tensor) -> object:
         """Each gradient, under the name of its input. It may drop what it has used, to free memory early."""
+
+
+class Splittable(Backward, Protocol):
+    def split(self, grad: Tensor) -> tuple[object, Backward]:
+        """Every gradient but the weights', and a record whose `backward` gives those."""
 
 
 class Differentiable(Protocol):
@@ -79,7 +85,7 @@ class _RecordedStep(torch.autograd.Function):
     def forward(ctx: Any, function: str, outline: Outline[Differentiable], *tensors: Tensor) -> Tensor:
         result, saved = outline.filled(tensors).forward(lambda value: isinstance(value, Tensor) and value.requires_grad)
         saved_outline, saved_tensors = flatten(saved)
-        ctx.function, ctx.inputs, ctx.saved = function, outline, saved_outline
+        ctx.function, ctx.inputs, ctx.saved, ctx.put_off = function, outline, saved_outline, None
         ctx.save_for_backward(*saved_tensors)
         return result
 
@@ -87,10 +93,66 @@ class _RecordedStep(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(_no_second_derivative(ctx.function))
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and ctx.put_off is not None and (gradients := _second_pass(ctx, grad)) is not None:
+            return None, None, *gradients
         saved = ctx.saved.filled(ctx.saved_tensors)
-        if not torch.compiler.is_compiling():
-            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        if is_eager and not _graph_is_retained():
+            ctx.maybe_clear_saved_tensors()
+        elif is_eager and hasattr(saved, "split") and (gradients := _first_pass(ctx, saved, grad)) is not None:
+            return None, None, *gradients
         return None, None, *ctx.inputs.counterparts(saved.backward(grad))
+
+
+# A zero-bubble pipeline runs backward twice on one `grad`: for the inputs, retaining the graph, and later for the
+# weights. The first pass leaves the weights' GEMMs to the second, so that each GEMM runs once.
+_graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+class _PutOff(NamedTuple):
+    grad: Tensor
+    version: int
+    delivered: list[bool]  # for each input, whether the first pass was asked for its gradient
+    ready: list[Tensor | None]  # the gradients that it made unasked, such as a bias's
+    rest: Backward
+
+
+def _is_asked_for(node: Node | None) -> bool:
+    """Whether the running backward pass uses the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` is to return
+        return True
+
+
+def _with_the_rest(ctx: Any, ready: list[Tensor | None], rest: Backward, grad: Tensor) -> list[Tensor | None]:
+    others = ctx.inputs.counterparts(rest.backward(grad))
+    return [other if own is None else own for own, other in zip(ready, others, strict=True)]
+
+
+def _first_pass(ctx: Any, saved: Splittable, grad: Tensor) -> list[Tensor | None] | None:
+    """None if every gradient is asked for."""
+    nodes = [node for node, _ in ctx.next_functions]
+    asked = [_is_asked_for(node) for node in nodes]
+    if asked == [node is not None for node in nodes]:
+        return None
+    found, rest = saved.split(grad)
+    gradients = ctx.inputs.counterparts(found)
+    if any(is_asked and each is None for is_asked, each in zip(asked, gradients, strict=True)):
+        return _with_the_rest(ctx, gradients, rest, grad)
+    ready = [None if is_asked else each for is_asked, each in zip(asked, gradients, strict=True)]
+    ctx.put_off = _PutOff(grad, grad._version, asked, ready, rest)
+    return gradients
+
+
+def _second_pass(ctx: Any, grad: Tensor) -> list[Tensor | None] | None:
+    """None if this pass does not continue the one before it."""
+    put_off, ctx.put_off = ctx.put_off, None
+    if grad is not put_off.grad or grad._version != put_off.version:
+        return None
+    if any(was and _is_asked_for(node) for was, (node, _) in zip(put_off.delivered, ctx.next_functions, strict=True)):
+        return None
+    return _with_the_rest(ctx, put_off.ready, put_off.rest, grad)
 
 
 class _TransformedStep(torch.autograd.Function):
