@@ -28,9 +28,10 @@ def _is_megatrons(weight: Tensor) -> bool:
 class Total:
     """The running gradient of one leaf. It is looked up in backward, since a trainer may replace it until then."""
 
+    leaf_node: Node  # which accumulates into the weight
+
     def __init__(self, label: str, weight: Tensor) -> None:
         self.label, self.weight = label, weight
-        self.leaf_node: Node | None = None
 
     def tensor(self) -> Tensor | None:
         """None if this backward pass must hand the gradient to autograd."""

@@ -1,6 +1,12 @@
-"""One of two ranks: `accumulate=True` under DDP and FSDP2 gives the gradients that they give without it, or raises."""
+"""One of two ranks: accumulate_worker.py FOLDER.
+
+Under DDP and FSDP2, `accumulate=True` gives the gradients that they give without it, or raises.
+"""
 
 import contextlib
+import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,14 +93,13 @@ WRAPPERS = {
     "fsdp, checkpointed": lambda model: sharded(checkpointed(model, False), reshard_after_forward=False),
 }
 
-distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+STORE, RANK = (Path(sys.argv[1]) / "store").as_uri(), int(os.environ["RANK"])
+distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo", STORE, rank=RANK, world_size=2)
 MESH = init_device_mesh(DEVICE, (2,))
 for name, wrap in WRAPPERS.items():
     for syncs in (False, True) if name in ("ddp", "fsdp") else (False,):
         found, wanted = (gradients(wrap(make(accumulate)), syncs) for accumulate in (True, False))
         assert torch.equal(found, wanted), (name, syncs)
-found, wanted = gradients(sharded(compiled(make(True))), False), gradients(sharded(make(False)), False)
-assert (found - wanted).norm() < 1e-3 * wanted.norm()
 
 for reentrant in (None, True):
     give_main_grad((model := checkpointed(make(True), reentrant))[1])

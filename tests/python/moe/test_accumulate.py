@@ -9,6 +9,7 @@ import torch
 from cases import relative_error
 from layers import RECIPES, biases, expected, problem
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from two_gpu_ranks import run_on_two_gpu_ranks
 from two_ranks import run_on_two_ranks
 
 import grouped_fp8 as g8
@@ -293,5 +294,6 @@ def test_refusals(name, label):
         call(x, weight, *others)
 
 
-def test_ddp_and_fsdp2():
-    assert run_on_two_ranks(Path(__file__).parent / "accumulate_worker.py").count("passed") == 2
+def test_ddp_and_fsdp2(device, tmp_path):
+    launch = run_on_two_ranks if device == "cpu" else run_on_two_gpu_ranks
+    assert launch(Path(__file__).parent / "accumulate_worker.py", tmp_path).count("passed") == 2
