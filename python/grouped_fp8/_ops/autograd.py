@@ -131,10 +131,10 @@ def _with_the_rest(ctx: Any, ready: list[Tensor | None], rest: Backward, grad: T
 
 
 def _first_pass(ctx: Any, saved: Splittable, grad: Tensor) -> list[Tensor | None] | None:
-    """None if every gradient is asked for."""
+    """None if every gradient is asked for, or if `grad` could change unseen."""
     nodes = [node for node, _ in ctx.next_functions]
     asked = [_is_asked_for(node) for node in nodes]
-    if asked == [node is not None for node in nodes]:
+    if asked == [node is not None for node in nodes] or grad.is_inference():
         return None
     found, rest = saved.split(grad)
     gradients = ctx.inputs.counterparts(found)

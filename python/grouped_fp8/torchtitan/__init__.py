@@ -1,17 +1,21 @@
 """Trains the experts of torchtitan's models in FP8. docs/torchtitan.md is the manual.
 
-Importing this module registers the model converter "grouped_fp8".
+Importing this module registers the override `fp8_experts` or, in torchtitan 0.2.2, the model converter "grouped_fp8".
 """
 
-from ._version import check_version
+from ._config import NAME, Options
+from ._version import uses_converters
 
-check_version()
+if uses_converters():
+    from torchtitan.protocols.model_converter import register_model_converter
 
-from torchtitan.protocols.model_converter import register_model_converter  # noqa: E402
+    from ._config import JobConfig
+    from ._converter import Converter
 
-from ._config import JobConfig, Options  # noqa: E402
-from ._converter import NAME, Converter  # noqa: E402
+    __all__ = ["NAME", "Converter", "JobConfig", "Options"]
 
-__all__ = ["NAME", "Converter", "JobConfig", "Options"]
+    register_model_converter(Converter, NAME)
+else:
+    from ._override import Fp8RoutedExperts, fp8_experts
 
-register_model_converter(Converter, NAME)
+    __all__ = ["NAME", "Fp8RoutedExperts", "Options", "fp8_experts"]

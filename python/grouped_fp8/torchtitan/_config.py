@@ -1,7 +1,14 @@
-"""The `[grouped_fp8]` section of a job's configuration. torchtitan shows each field's docstring in `--help`."""
+"""The options. In 0.2.2 they are a job's `[grouped_fp8]` section, and `--help` shows each field's docstring."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from .. import Recipe
+
+NAME = "grouped_fp8"
+
+# A cache takes 2 bytes a weight and is not sharded. A weight, its gradient and Adam's state take 16, which are.
+MAX_SHARDS_TO_CACHE = 2
 
 
 @dataclass
@@ -23,6 +30,18 @@ class Options:
 
     fuse_routing: bool = True
     """Also sorts the tokens and sums their results in grouped-fp8, unless there is expert or tensor parallelism."""
+
+
+def checked_recipe(options: Options) -> Recipe:
+    """Checks the other options too."""
+    if options.weight_cache not in ("auto", "on", "off"):
+        raise ValueError(f"{NAME}: weight_cache must be 'auto', 'on' or 'off', got {options.weight_cache!r}")
+    if not isinstance(options.fuse_routing, bool):
+        raise TypeError(f"{NAME}: fuse_routing must be true or false, got {options.fuse_routing!r}")
+    recipe = Recipe(options.recipe, fold=options.fold, fast_accum=options.fast_accum, wgrad_bf16=options.wgrad_bf16)
+    if recipe.name == "mxfp4":
+        raise ValueError(f"{NAME}: recipe must be one that trains, got 'mxfp4', which is for frozen weights")
+    return recipe
 
 
 @dataclass

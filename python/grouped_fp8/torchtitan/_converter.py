@@ -1,20 +1,18 @@
-"""The model converter, which torchtitan runs on the meta device before it parallelizes the model."""
+"""The model converter, which torchtitan 0.2.2 runs on the meta device before it parallelizes the model."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.distributed.pipelining import schedules
 from torchtitan.models.moe.moe import MoE
 from torchtitan.models.moe.utils import set_token_group_alignment_size_m
 from torchtitan.tools.logging import logger
 
-from .. import Recipe, WeightCache
-from ._config import Options
+from .. import WeightCache
+from ._config import MAX_SHARDS_TO_CACHE, NAME, Options, checked_recipe
 from ._modules import FP8_EXPERTS, FUSABLE_LAYERS, Fp8MoE
-
-NAME = "grouped_fp8"
-
-# A cache takes 2 bytes a weight and is not sharded. A weight, its gradient and Adam's state take 16, which are.
-_MAX_SHARDS_TO_CACHE = 2
 
 
 def _micro_batches(job_config: Any, parallel_dims: Any) -> int:
@@ -32,6 +30,25 @@ def _expert_shards(parallel_dims: Any) -> int:
     return shards * parallel_dims.tp // (parallel_dims.ep * parallel_dims.etp) if parallel_dims.ep_enabled else shards
 
 
+def _check_schedule(parallelism: Any) -> None:
+    """Torch 2.11 frees a Python autograd function between the two passes of a split backward."""
+    if name := parallelism.pipeline_parallel_schedule_csv:
+        splits = Path(name).is_file() and re.search(r"\dW\d", Path(name).read_text()) is not None
+    else:
+        name = parallelism.pipeline_parallel_schedule
+        splitting = (
+            schedules.ScheduleInterleavedZeroBubble,
+            schedules.ScheduleZBVZeroBubble,
+            schedules.ScheduleDualPipeV,
+        )
+        splits = issubclass(schedules.get_schedule_class(name), splitting)
+    if splits:
+        raise ValueError(
+            f"{NAME}: in torchtitan 0.2.2 the pipeline schedule must run backward in one pass, got {name!r}; use "
+            "'Interleaved1F1B' or '1F1B', or torchtitan 0.4"
+        )
+
+
 class Converter:
     """Puts the routed experts of every MoE layer on grouped-fp8. Parameters and their names stay as they are."""
 
@@ -41,12 +58,10 @@ class Converter:
             raise ValueError(
                 f"{NAME}: model.converters also has {rivals[0]!r}, which converts the same experts; drop one"
             )
-        if options.weight_cache not in ("auto", "on", "off"):
-            raise ValueError(f"{NAME}: weight_cache must be 'auto', 'on' or 'off', got {options.weight_cache!r}")
-        self.recipe = Recipe(
-            options.recipe, fold=options.fold, fast_accum=options.fast_accum, wgrad_bf16=options.wgrad_bf16
-        )
-        pays = _micro_batches(job_config, parallel_dims) > 1 and _expert_shards(parallel_dims) <= _MAX_SHARDS_TO_CACHE
+        if parallel_dims.pp_enabled:
+            _check_schedule(job_config.parallelism)
+        self.recipe = checked_recipe(options)
+        pays = _micro_batches(job_config, parallel_dims) > 1 and _expert_shards(parallel_dims) <= MAX_SHARDS_TO_CACHE
         self.caches_weights = options.weight_cache == "on" or (options.weight_cache == "auto" and pays)
         # Both kinds of parallelism hook the sorted rows on their way to the experts.
         self.fuses_routing = options.fuse_routing and not (parallel_dims.ep_enabled or parallel_dims.tp_enabled)

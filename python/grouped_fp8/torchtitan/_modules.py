@@ -1,4 +1,4 @@
-"""torchtitan's expert modules with FP8 forward passes. A converted module keeps its parameters, and changes class."""
+"""torchtitan 0.2.2's expert modules with FP8 forward passes. A converted one keeps its parameters and changes class."""
 
 from typing import Any
 
@@ -35,6 +35,8 @@ class Fp8Experts(nn.Module):
     ) -> Tensor:
         """Takes rows sorted by expert and their counts, or tokens and the router's ids and scores."""
         options = {**self.operands(), "recipe": self.recipe, "cache": self.cache}
+        # Under expert or tensor parallelism the weights are a DTensor's local parts, which are not leaves.
+        options["accumulate"] = all(each.is_leaf and not isinstance(each, DTensor) for each in self.parameters())
         if picks is None:
             return experts(x.bfloat16(), sizes=num_tokens_per_expert, **options).type_as(x)
         ids, scores = picks

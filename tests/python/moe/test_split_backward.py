@@ -70,3 +70,13 @@ def test_a_pass_that_continues_no_other_starts_afresh(device, kind, change):
         other = dy.copy_(other)
     for _ in range(1 + (change == "twice")):
         assert all(map(torch.equal, torch.autograd.grad(y, asked, other, retain_graph=True), wanted))
+
+
+def test_a_weight_that_is_no_leaf_can_be_asked_for_alone(device):
+    x, w_up, w_down, ids, scores = problem(device)
+    w_up = w_up.requires_grad_() * 2
+    y = g8.moe(x.requires_grad_(), w_up, w_down, ids, scores).sum()
+    with torch.inference_mode():
+        (dx,) = torch.autograd.grad(y, x, retain_graph=True)
+    (dw,) = torch.autograd.grad(y, w_up, retain_graph=True)
+    assert all(map(torch.equal, (dx, dw), torch.autograd.grad(y, (x, w_up))))

@@ -11,7 +11,7 @@ from layers import expected_rows
 
 import grouped_fp8 as g8
 
-pytest.importorskip("torchtitan")
+pytest.importorskip("torchtitan.protocols.model_converter")
 
 from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims
@@ -159,6 +159,27 @@ def test_refusals():
     with pytest.raises(TypeError, match=r"1\.experts must be a GroupedExperts or .*, got OwnExperts"):
         converted(model)
     assert type(model[0]) is MoE and utils.TOKEN_GROUP_ALIGN_SIZE_M == 8
+
+
+@pytest.mark.parametrize("schedule", ["InterleavedZeroBubble", "zbvzerobubble", "DualPipeV", "0F0,0I0,0W0", "0F0,0B0"])
+def test_a_schedule_that_splits_backward_is_refused(tmp_path, schedule):
+    (file := tmp_path / "schedule.csv").write_text(schedule)
+    job = configuration(
+        "--parallelism.pipeline_parallel_schedule" + (f"_csv {file}" if "," in schedule else f" {schedule}")
+    )
+    Converter(job, dimensions(pp=2 if schedule == "0F0,0B0" else 1))
+    if schedule != "0F0,0B0":
+        with pytest.raises(ValueError, match="must run backward in one pass"):
+            Converter(job, dimensions(pp=2))
+
+
+def test_later_micro_batches_add_their_gradients_in_place():
+    layer, x, seen = converted(make_layer("qwen3")), torch.randn(1, 64, DIM), []
+    layer(x).sum().backward()
+    first, node = layer.experts.w1.grad.clone(), torch.autograd.graph.get_gradient_edge(layer.experts.w1).node
+    node.register_prehook(lambda gradients: seen.append(gradients[0].is_sparse))
+    layer(x).sum().backward()
+    assert seen == [True] and torch.equal(layer.experts.w1.grad, 2 * first)
 
 
 @pytest.mark.parametrize("version", ["0.2.1", "0.3.0", "0.2.20"])

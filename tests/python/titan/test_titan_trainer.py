@@ -7,7 +7,7 @@ import pytest
 import torch
 from two_ranks import run_on_two_ranks
 
-pytest.importorskip("torchtitan")
+pytest.importorskip("torchtitan.protocols.model_converter")
 
 HERE = Path(__file__).parent
 # The debug models, with fewer layers. Qwen3's also has fewer and narrower experts.
