@@ -41,7 +41,7 @@ _QWEN3 = {
 
 RECIPES: dict[str, g8.RecipeName] = {"rowwise": "rowwise", "blockwise": "blockwise"}
 MEGATRONS = ("sequential", "sequential, fused")
-CONTENDERS = (MEGATRONS[0], "rowwise", "grouped_mm", MEGATRONS[1], "blockwise")
+CONTENDERS = (MEGATRONS[0], "rowwise", MEGATRONS[1], "grouped_mm", "blockwise")
 
 
 class Run(NamedTuple):

@@ -60,7 +60,7 @@ class ProjectionGradients(NamedTuple):
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class GradientLayouts:
     """Of a projection's weight and bias. One that needs no gradient has none."""
 

@@ -46,7 +46,19 @@ class Gradients(NamedTuple):
     down: ProjectionGradients
 
 
-_NONE = ProjectionGradients(None, None)
+_OtherGradients = tuple[Tensor | None, Tensor | None, list[Tensor | None], Tensor | None]  # `_gradients`' first four
+
+
+def _gradients(
+    x: Tensor | None,
+    routing_weights: Tensor | None,
+    up_biases: list[Tensor | None],
+    down_bias: Tensor | None,
+    ups: list[Tensor | None],
+    down: Tensor | None,
+) -> Gradients:
+    of_ups = tuple(map(ProjectionGradients, ups, up_biases))
+    return Gradients(x, routing_weights, of_ups, ProjectionGradients(down, down_bias))
 
 
 @dataclass
@@ -63,17 +75,20 @@ class Saved(Record):
     down_bias: Tensor | None
 
     def backward(self, grad: Tensor) -> Gradients:
-        gradients, wgrads = self.split(grad)
-        return wgrads.backward(grad, gradients)
+        others, wgrads = self._up_to_wgrads(grad)
+        return _gradients(*others, *wgrads.run(grad))
 
     def split(self, grad: Tensor) -> tuple[Gradients, "Wgrads"]:
+        others, wgrads = self._up_to_wgrads(grad)
+        return _gradients(*others, [None] * len(self.scheme.wanted.ups), None), wgrads
+
+    def _up_to_wgrads(self, grad: Tensor) -> tuple[_OtherGradients, "Wgrads"]:
         """The order of the steps, and what each frees, keep the peak of memory low."""
         scheme, wanted, weights = self.scheme, self.scheme.wanted, self.routing_weights
         hidden, self.hidden = self.hidden, None
         down_bias = wanted.down.bias and bias_grad(scheme.rows.gather(grad, weights), scheme.extents, wanted.down.bias)
         if hidden is None:
-            ups = tuple(_NONE for _ in wanted.ups)
-            return Gradients(None, None, ups, ProjectionGradients(None, down_bias)), Wgrads(self, None, None, None)
+            return (None, None, self.up_bias_grads(None), down_bias), Wgrads(self, None, None, None)
 
         dy_for_gemm, dy = scheme.prepare(grad, wanted.down_dgrad) if wanted.down_wgrad else (grad, None)
         da = self.down_dgrad(grad, dy_for_gemm, hidden)
@@ -87,8 +102,7 @@ class Saved(Record):
 
         dx = wanted.x and self.up_dgrad(grad, dh_for_dgrads, wanted.x)
         del dh_for_dgrads
-        ups = tuple(ProjectionGradients(None, bias) for bias in up_biases)
-        return Gradients(dx, d_weights, ups, ProjectionGradients(None, down_bias)), Wgrads(self, dy, dh, activated)
+        return (dx, d_weights, up_biases, down_bias), Wgrads(self, dy, dh, activated)
 
     def down_dgrad(self, grad: Tensor, dy: Tokens, hidden: Tensor) -> Tensor:
         """The routing weights come in after this product, so that their own gradient can be made from it."""
@@ -153,17 +167,17 @@ class Wgrads:
     dh: Any
     activated: Any
 
-    def backward(self, grad: Tensor, others: Gradients | None = None) -> Gradients:
-        """The weights' gradients, beside `others`. It frees each operand after its use."""
+    def backward(self, grad: Tensor) -> Gradients:
+        return _gradients(None, None, self.saved.up_bias_grads(None), None, *self.run(grad))
+
+    def run(self, grad: Tensor) -> tuple[list[Tensor | None], Tensor | None]:
+        """The gradients of the up weights and of down's. It frees each operand after its use."""
         saved, scheme, layout = self.saved, self.saved.scheme, self.saved.scheme.wanted.down.weight
         self.dh = None if self.dh is None else scheme.from_rows(self.dh)
         self.activated = None if self.activated is None else scheme.from_rows(self.activated)
         down = layout and saved.down_wgrad(grad, self.dy, self.activated, layout)
         self.dy = self.activated = None
-        ups = saved.up_wgrad(grad, self.dh)
-        dx, d_weights, other_ups, other_down = others or Gradients(None, None, tuple(_NONE for _ in ups), _NONE)
-        of_ups = tuple(ProjectionGradients(up, other.bias) for up, other in zip(ups, other_ups, strict=True))
-        return Gradients(dx, d_weights, of_ups, ProjectionGradients(down, other_down.bias))
+        return saved.up_wgrad(grad, self.dh), down
 
 
 def _second_half(ups: tuple[Projection, ...], recipe: Recipe) -> Tensor | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .._linear.projection import GradientLayouts, Layout
 
 
-@dataclass(frozen=True)
+@dataclass
 class Wanted:
     """A gradient that is not wanted has no layout."""
 

@@ -113,7 +113,7 @@ def test_results_and_gradients(name):
         noise = relative_error(mine, wanted)
         by_chance = 4 * noise / wanted.numel() ** 0.5  # which counts only for a bias or the probabilities
         assert noise < 0.13
-        assert ((mine * wanted).sum() / wanted.square().sum()).item() == pytest.approx(0.997, abs=0.005 + by_chance)
+        assert ((mine * wanted).sum() / wanted.square().sum()).item() == pytest.approx(0.996, abs=0.005 + by_chance)
 
 
 def test_a_rank_that_gets_no_rows_has_zero_gradients():

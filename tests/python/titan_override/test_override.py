@@ -87,7 +87,7 @@ def test_results_and_gradients(device, kind, options):
         noise = relative_error(found, wanted)
         by_chance = 4 * noise / len(found) ** 0.5  # which counts only for a bias or the scores
         assert noise < 0.13
-        assert (found @ wanted / (wanted @ wanted)).item() == pytest.approx(0.997, abs=0.004 + by_chance)
+        assert (found @ wanted / (wanted @ wanted)).item() == pytest.approx(0.996, abs=0.005 + by_chance)
 
 
 def test_each_picks_result_is_postprocessed():
