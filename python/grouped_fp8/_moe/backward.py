@@ -42,8 +42,23 @@ from .wgrad import Scheme, gradient_recipe, parts, scheme_for
 class Gradients(NamedTuple):
     x: Tensor | None
     routing_weights: Tensor | None
-    ups: tuple[ProjectionGradients, ...] | None
+    ups: tuple[ProjectionGradients, ...]
     down: ProjectionGradients
+
+
+_OtherGradients = tuple[Tensor | None, Tensor | None, list[Tensor | None], Tensor | None]  # `_gradients`' first four
+
+
+def _gradients(
+    x: Tensor | None,
+    routing_weights: Tensor | None,
+    up_biases: list[Tensor | None],
+    down_bias: Tensor | None,
+    ups: list[Tensor | None],
+    down: Tensor | None,
+) -> Gradients:
+    of_ups = tuple(map(ProjectionGradients, ups, up_biases))
+    return Gradients(x, routing_weights, of_ups, ProjectionGradients(down, down_bias))
 
 
 @dataclass
@@ -60,12 +75,20 @@ class Saved(Record):
     down_bias: Tensor | None
 
     def backward(self, grad: Tensor) -> Gradients:
+        others, wgrads = self._up_to_wgrads(grad)
+        return _gradients(*others, *wgrads.run(grad))
+
+    def split(self, grad: Tensor) -> tuple[Gradients, "Wgrads"]:
+        others, wgrads = self._up_to_wgrads(grad)
+        return _gradients(*others, [None] * len(self.scheme.wanted.ups), None), wgrads
+
+    def _up_to_wgrads(self, grad: Tensor) -> tuple[_OtherGradients, "Wgrads"]:
         """The order of the steps, and what each frees, keep the peak of memory low."""
         scheme, wanted, weights = self.scheme, self.scheme.wanted, self.routing_weights
         hidden, self.hidden = self.hidden, None
         down_bias = wanted.down.bias and bias_grad(scheme.rows.gather(grad, weights), scheme.extents, wanted.down.bias)
         if hidden is None:
-            return Gradients(None, None, None, ProjectionGradients(None, down_bias))
+            return (None, None, self.up_bias_grads(None), down_bias), Wgrads(self, None, None, None)
 
         dy_for_gemm, dy = scheme.prepare(grad, wanted.down_dgrad) if wanted.down_wgrad else (grad, None)
         da = self.down_dgrad(grad, dy_for_gemm, hidden)
@@ -79,14 +102,7 @@ class Saved(Record):
 
         dx = wanted.x and self.up_dgrad(grad, dh_for_dgrads, wanted.x)
         del dh_for_dgrads
-        dh = None if dh is None else scheme.from_rows(dh)
-        activated = None if activated is None else scheme.from_rows(activated)
-        down = wanted.down.weight and self.down_wgrad(grad, dy, activated, wanted.down.weight)
-        del dy, activated
-        ups = zip(self.up_wgrad(grad, dh), up_biases, strict=True)
-        return Gradients(
-            dx, d_weights, tuple(ProjectionGradients(*up) for up in ups), ProjectionGradients(down, down_bias)
-        )
+        return (dx, d_weights, up_biases, down_bias), Wgrads(self, dy, dh, activated)
 
     def down_dgrad(self, grad: Tensor, dy: Tokens, hidden: Tensor) -> Tensor:
         """The routing weights come in after this product, so that their own gradient can be made from it."""
@@ -106,7 +122,7 @@ class Saved(Record):
         ]
         return layout.applied_to(sum(terms[1:], terms[0]))
 
-    def down_wgrad(self, grad: Tensor, dy: Any, activated: Any, layout: Layout) -> Tensor:
+    def down_wgrad(self, grad: Tensor, dy: Any, activated: Any, layout: Layout) -> Tensor | None:
         return self._wgrad(grad, self.scheme.from_tokens(dy), activated, layout)
 
     def up_wgrad(self, grad: Tensor, dh: WgradOperand | None) -> list[Tensor | None]:
@@ -137,9 +153,31 @@ class Saved(Record):
             dots = dots.where(are_valid(extents), torch.nan)
         return dots.to(self.routing_weights.dtype)
 
-    def _wgrad(self, grad: Tensor, dy: WgradOperand, x: WgradOperand, layout: Layout) -> Tensor:
+    def _wgrad(self, grad: Tensor, dy: WgradOperand, x: WgradOperand, layout: Layout) -> Tensor | None:
         scheme = self.scheme
         return wgrad(dy, x, scheme.extents, scheme.rows.count(grad), scheme.options.recipe, layout)
+
+
+@dataclass
+class Wgrads:
+    """The last two GEMMs of backward, and their operands in the scheme's first stage."""
+
+    saved: Saved
+    dy: Any
+    dh: Any
+    activated: Any
+
+    def backward(self, grad: Tensor) -> Gradients:
+        return _gradients(None, None, self.saved.up_bias_grads(None), None, *self.run(grad))
+
+    def run(self, grad: Tensor) -> tuple[list[Tensor | None], Tensor | None]:
+        """The gradients of the up weights and of down's. It frees each operand after its use."""
+        saved, scheme, layout = self.saved, self.saved.scheme, self.saved.scheme.wanted.down.weight
+        self.dh = None if self.dh is None else scheme.from_rows(self.dh)
+        self.activated = None if self.activated is None else scheme.from_rows(self.activated)
+        down = layout and saved.down_wgrad(grad, self.dy, self.activated, layout)
+        self.dy = self.activated = None
+        return saved.up_wgrad(grad, self.dh), down
 
 
 def _second_half(ups: tuple[Projection, ...], recipe: Recipe) -> Tensor | None:
