@@ -69,12 +69,19 @@ def gradients(tensors: Tensors, recipe: g8.Recipe, activation: Any) -> tuple[Ten
 
 
 def relative_errors(found: tuple[Tensor, ...], exact: tuple[Tensor, ...]) -> dict[str, float]:
-    """Of each whole gradient. A few tokens hold most of x's, so each token's own is measured too."""
+    """Of each whole gradient. A few lines hold most of each, so each token's own is measured too.
+
+    So is the error that the worst 1% of a weight's rows, and of its columns, exceed.
+    """
     names = ("x", "w_up", "w_down", "router")
     errors = {name: (a - b).norm() / b.norm() for name, a, b in zip(names, found, exact, strict=True)}
     sizes = exact[0].norm(dim=1)
     by_token = ((found[0] - exact[0]).norm(dim=1) / sizes)[sizes > 0]  # the last token predicts nothing
     errors |= {"x, median token": by_token.median(), "x, worst token": by_token.max()}
+    for name, ours, wanted in zip(names[1:3], found[1:3], exact[1:3], strict=True):
+        for line, dim in (("rows", 2), ("columns", 1)):
+            sizes = wanted.norm(dim=dim)
+            errors[f"{name}, {line}"] = ((ours - wanted).norm(dim=dim) / sizes)[sizes > 0].quantile(0.99)
     return {name: round(error.item(), 5) for name, error in errors.items()}
 
 

@@ -116,10 +116,10 @@ std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, cons
 }
 
 std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& extents, int64_t alignment,
-                                            int64_t padded_rows, const OptionalTensor& exponents,
+                                            int64_t padded_rows, const Tensor& exponents, bool carries,
                                             const OptionalTensor& x_row_of_row) {
   if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor>("_transpose_fp8", input, extents, alignment, padded_rows, exponents,
+    return call_portable<Tensor, Tensor>("_transpose_fp8", input, extents, alignment, padded_rows, exponents, carries,
                                          x_row_of_row);
   }
   const CudaCall cuda(input);
@@ -127,11 +127,12 @@ std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& e
   const int columns = x.sizes().back(), groups = extents.size(0);
   const Tensor transposed = empty_fp8(x, {columns, padded_rows}),
                scale = empty_dense(x, {groups, columns}, ScalarType::Float),
-               group_exponents = empty_dense(x, {groups}, ScalarType::Int);
+               maxima = empty_dense(x, {groups * int64_t{carries ? columns + 1 : 1}}, ScalarType::Int);
   TransposeFp8Args args{{x.data_ptr(), *joint_stride(x, 1)}};
   args.x_row_of_row = data_or_null<const int>(x_row_of_row);
-  args.exponents = data_or_null<const int>(exponents);
-  args.group_exponents = static_cast<int*>(group_exponents.data_ptr());
+  args.exponents = static_cast<const int*>(exponents.data_ptr());
+  args.group_exponents = static_cast<int*>(maxima.data_ptr());
+  if (carries) args.column_amax = static_cast<uint32_t*>(maxima.data_ptr()) + groups;
   args.columns = columns;
   args.extents = extents_of(extents);
   args.groups = groups;

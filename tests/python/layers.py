@@ -1,7 +1,5 @@
 """Inputs for the expert layer, and its float64 reference."""
 
-from functools import partial
-
 import torch
 from reference import BLOCK, E8M0, activated, quantized, rounded
 
@@ -53,10 +51,26 @@ def _wgrad(dy, x, sizes, round_dy, round_x):
     return torch.stack([round_dy(a).T @ round_x(b) if len(a) else a.double().T @ b.double() for a, b in pairs])
 
 
-def _under_powers_of_two(x, dims):
-    amax = x.abs().amax(dims, keepdim=True) if len(x) else x.new_ones(())
-    scale = (amax / 448).log2().ceil().exp2().clamp_min(1e-300)
+def _powers_of_two(x, dim):
+    """The least under which each row, or each column, fits FP8."""
+    return (x.abs().amax(dim, keepdim=True) / 448).log2().ceil().exp2().clamp_min(1e-300)
+
+
+def _in_fp8(x, scale):
     return (x / scale).to(torch.float8_e4m3fn).double() * scale
+
+
+def _carried_wgrad(carrying, row_scales, other, sizes):
+    """`carrying^T @ other` for each group. `other` holds FP8 values, and `carrying` does under its `row_scales`."""
+
+    def of_group(a, scales, b):
+        if len(a):
+            share = ((scales.max() / scales).log2() - 6).clamp(0, 4).exp2()
+            a, b = _in_fp8(a * share, _powers_of_two(a * share, 0)), _in_fp8(b / share, 1)
+        return a.T @ b
+
+    groups = zip(*(each.split(sizes) for each in (carrying, row_scales, other)), strict=True)
+    return torch.stack([of_group(*group) for group in groups])
 
 
 def _row_scales(x, recipe):
@@ -104,11 +118,12 @@ class _QuantizedLayer(torch.autograd.Function):
             dw_down = _wgrad(plain[1], (a * weights).bfloat16(), sizes, by_columns, by_columns)
         else:
             x_scale, dy_scale = _row_scales(x, by_rows), _row_scales(dy, by_rows)
-            dh, a = _under_powers_of_two(dh * x_scale, 1), _under_powers_of_two(a * weights * dy_scale, 1)
+            dh, a = dh * x_scale, a * weights * dy_scale
+            dh_scale, a_scale = _powers_of_two(dh, 1), _powers_of_two(a, 1)
+            dh, a = _in_fp8(dh, dh_scale), _in_fp8(a, a_scale)
             dh_fp8 = dh / x_scale if ctx.needs_input_grad[2] else dh_fp8
-            shifted = partial(_under_powers_of_two, dims=(0, 1))
-            dw_up = _wgrad(dh, rounded(x, by_rows) / x_scale, sizes, shifted, torch.clone)
-            dw_down = _wgrad(rounded(dy, by_rows) / dy_scale, a, sizes, torch.clone, shifted)
+            dw_up = _carried_wgrad(dh, dh_scale, rounded(x, by_rows) / x_scale, sizes)
+            dw_down = _carried_wgrad(a, a_scale, rounded(dy, by_rows) / dy_scale, sizes).mT
         dx = _by_group(dh_fp8, rounded(w_up.mT, recipe, True), sizes)
         d_biases = [each if needed else None for each, needed in zip(d_biases, ctx.needs_input_grad[4:], strict=False)]
         return dx, d_weights, dw_up, dw_down, *d_biases, None, None, None, None

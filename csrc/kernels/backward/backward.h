@@ -75,8 +75,9 @@ void gate_backward_blockwise(const GateBlocksArgs& args, cudaStream_t stream);
 struct TransposeFp8Args {
   InputView x;              // 16-byte aligned rows
   const int* x_row_of_row;  // null, or the row of x that each of the groups' rows is read from
-  const int* exponents;     // null, or those of CarryingRows
+  const int* exponents;     // of the wgrad's CarryingRows
   int* group_exponents;     // scratch for their maxima
+  uint32_t* column_amax;    // scratch, [G, columns], if x is those rows. Null if it is the other operand
   int columns;
   const GroupExtent* extents;
   int groups;
@@ -86,9 +87,8 @@ struct TransposeFp8Args {
   float* scale;  // [G, columns]
 };
 
-// Transposes each group, zero-padded to `alignment` columns. With exponents, it shifts each row to its
-// group's largest, which is exact unless a value underflows. Without, it only moves bytes, and every scale
-// is 1.
+// Transposes each group, zero-padded to `alignment` columns, and shifts it as docs/training.md says. That is exact
+// unless a value underflows.
 void transpose_fp8(const TransposeFp8Args& args, cudaStream_t stream);
 
 // Each group's a^T b, [G, a.columns, b.columns], from bfloat16 operands whose rows can be read as whole

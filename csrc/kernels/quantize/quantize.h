@@ -55,7 +55,8 @@ void amax_to_scales(const QuantizeArgs& args, int count, cudaStream_t stream);
 
 // What shares a scale when both orientations are quantized. A line is a row, or a column of one group.
 enum class TransposedForm {
-  kTensor,  // all rows; transposed, each group
+  kTensor,  // all rows; transposed, a line
+  kMatrix,  // each group. It has only the transposed copy
   kLine,
   kFolded,  // a line, by way of MX
   kBlock,   // 128 along the line
@@ -65,8 +66,8 @@ enum class TransposedForm {
 
 inline TransposedForm transposed_form(FormatId format, bool fold) {
   switch (format) {
-    case FormatId::kFp8Tensor:
-    case FormatId::kFp8Matrix: return TransposedForm::kTensor;
+    case FormatId::kFp8Tensor: return TransposedForm::kTensor;
+    case FormatId::kFp8Matrix: return TransposedForm::kMatrix;
     case FormatId::kFp8Row: return TransposedForm::kLine;
     case FormatId::kFp8Block: return TransposedForm::kBlock;
     case FormatId::kFp8Square: return TransposedForm::kSquare;

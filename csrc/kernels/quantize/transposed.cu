@@ -164,8 +164,13 @@ struct Line {
     exists = is_column ? index < args.columns : args.data.data && offset < square.rows();
   }
 
+  // Whether it has one scale with its neighbours.
+  __device__ bool shares_scale(const TransposeArgs& args) const {
+    return args.form == (is_column ? TransposedForm::kMatrix : TransposedForm::kTensor);
+  }
+
   __device__ uint32_t* amax(const TransposeArgs& args, const Square& square) const {
-    const int entry = args.form == TransposedForm::kTensor ? 0 : index;
+    const int entry = shares_scale(args) ? 0 : index;
     return is_column ? args.column_amax + int64_t{square.group} * args.columns + entry
                      : args.row_amax + entry;
   }
@@ -181,10 +186,12 @@ __global__ void __launch_bounds__(kLines, kBlocksPerSm<Element>)
   const Square square(args, blockIdx.x);
   if (square.rows() <= 0) return;
   Patch<Element> patch(args, square);
-  const bool whole = args.form == TransposedForm::kTensor;
-  const uint32_t amax = line_amax(patch, square, whole);
+  const bool is_matrix = args.form == TransposedForm::kMatrix;
+  uint32_t amax = line_amax(patch, square, is_matrix);
   const Line line(args, square);
-  if (line.exists && (!whole || threadIdx.x % kSquare == 0)) atomicMax(line.amax(args, square), amax);
+  if (line.shares_scale(args)) amax = max_over_lanes(amax, kWarp);
+  if (line.exists && (!line.shares_scale(args) || threadIdx.x % (is_matrix ? kSquare : kWarp) == 0))
+    atomicMax(line.amax(args, square), amax);
 }
 
 // Writes one orientation. `factors` holds each line's reciprocal scale or, when folding, its scale byte; for

@@ -36,7 +36,7 @@ from .arguments import Layer
 from .forward import Options, as_tokens, fused_forward, options_of, projections
 from .rows import Rows, SortedRows, Tokens, are_valid, group_of_row
 from .wanted import Wanted
-from .wgrad import Scheme, gradient_recipe, parts, scheme_for
+from .wgrad import RowsOperand, Scheme, gradient_recipe, parts, scheme_for
 
 
 class Gradients(NamedTuple):
@@ -122,15 +122,15 @@ class Saved(Record):
         ]
         return layout.applied_to(sum(terms[1:], terms[0]))
 
-    def down_wgrad(self, grad: Tensor, dy: Any, activated: Any, layout: Layout) -> Tensor | None:
-        return self._wgrad(grad, self.scheme.from_tokens(dy), activated, layout)
+    def down_wgrad(self, grad: Tensor, dy: Any, activated: RowsOperand, layout: Layout) -> Tensor | None:
+        return self._wgrad(grad, self.scheme.from_tokens(dy, activated), activated.operand, layout)
 
-    def up_wgrad(self, grad: Tensor, dh: WgradOperand | None) -> list[Tensor | None]:
+    def up_wgrad(self, grad: Tensor, dh: RowsOperand | None) -> list[Tensor | None]:
         """For up, or for gate and up."""
         ups = self.scheme.wanted.ups
         if dh is None:
             return [None] * len(ups)
-        x, halves = self.scheme.from_tokens(self.x), self.scheme.split(dh, len(ups))
+        x, halves = self.scheme.from_tokens(self.x, dh), self.scheme.split(dh.operand, len(ups))
         return [up.weight and self._wgrad(grad, half, x, up.weight) for half, up in zip(halves, ups, strict=True)]
 
     def up_bias_grads(self, dh: Tensor | None) -> list[Tensor | None]:

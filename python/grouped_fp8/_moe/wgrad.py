@@ -43,6 +43,13 @@ def parts(tensor: Tensor, count: int, dim: int = -1) -> tuple[Tensor, ...]:
     return (tensor,) if count == 1 else tensor.chunk(count, dim)
 
 
+class RowsOperand(NamedTuple):
+    """dh or the weighted activation, as wgrad reads it."""
+
+    operand: WgradOperand
+    exponents: Tensor | None = None  # of `Carrying` rows, which the other operand depends on too
+
+
 @dataclass
 class HiddenGradients(Generic[OfRows]):
     """What the activation's backward leaves. Anything that is not needed is None."""
@@ -79,10 +86,10 @@ class Scheme(Record, Generic[OfTokens, OfRows]):
     def finish(self, gradients: HiddenGradients[OfRows]) -> None:
         """The rest of `differentiate`, which runs once `hidden` and `da` have been freed."""
 
-    def from_tokens(self, prepared: OfTokens) -> WgradOperand:
+    def from_tokens(self, prepared: OfTokens, other: RowsOperand) -> WgradOperand:
         raise NotImplementedError
 
-    def from_rows(self, prepared: OfRows) -> WgradOperand:
+    def from_rows(self, prepared: OfRows) -> RowsOperand:
         raise NotImplementedError
 
     def split(self, dh: Any, count: int) -> list[WgradOperand]:
@@ -174,20 +181,20 @@ class CarriedScales(Scheme[Fp8 | Dispatched, Carrying]):
             results.weight_grads,
         )
 
-    def from_tokens(self, prepared: Fp8 | Dispatched) -> Fp8:
-        return self._transposed(prepared.data, None, self._fp8_row_of_row())
+    def from_tokens(self, prepared: Fp8 | Dispatched, other: RowsOperand) -> Fp8:
+        return self._transposed(prepared.data, other.exponents, False, self._fp8_row_of_row())
 
-    def from_rows(self, prepared: Carrying) -> Fp8:
-        return self._transposed(prepared.data, prepared.exponents, None)
+    def from_rows(self, prepared: Carrying) -> RowsOperand:
+        return RowsOperand(self._transposed(prepared.data, prepared.exponents, True, None), prepared.exponents)
 
     def split(self, dh: Fp8, count: int) -> list[WgradOperand]:
         halves = zip(parts(dh.data, count, 0), parts(dh.scale, count), strict=True)
         return [Fp8(data, scale.contiguous()) for data, scale in halves]
 
-    def _transposed(self, data: Tensor, exponents: Tensor | None, index: Tensor | None) -> Fp8:
+    def _transposed(self, data: Tensor, exponents: Tensor | None, carries: bool, index: Tensor | None) -> Fp8:
         recipe = self.options.recipe
         length = transposed_length(self.rows.count(data), self.extents, recipe)
-        return Fp8(*_ops.transpose_fp8(data, self.extents, group_alignment(recipe), length, exponents, index))
+        return Fp8(*_ops.transpose_fp8(data, self.extents, group_alignment(recipe), length, exponents, carries, index))
 
 
 @dataclass
@@ -221,11 +228,11 @@ class Blocks(Scheme[Tensor | Fp8, Tensor | Fp8]):
             by_rows, gradients.dh = fp8_both_ways(gradients.dh, self.extents, self.options.recipe, self.dgrads == 1)
             gradients.fp8 = by_rows if self.dgrads == 1 else None
 
-    def from_tokens(self, prepared: Tensor | Fp8) -> Fp8:
+    def from_tokens(self, prepared: Tensor | Fp8, other: RowsOperand) -> Fp8:
         return self._transposed(prepared, self.token_of_row)
 
-    def from_rows(self, prepared: Tensor | Fp8) -> Fp8:
-        return self._transposed(prepared, None)
+    def from_rows(self, prepared: Tensor | Fp8) -> RowsOperand:
+        return RowsOperand(self._transposed(prepared, None))
 
     def split(self, dh: Fp8, count: int) -> list[WgradOperand]:
         return [Fp8(*half) for half in zip(parts(dh.data, count, 0), parts(dh.scale, count, 0), strict=True)]
@@ -257,11 +264,11 @@ class Bfloat16(Scheme[Tensor, Tensor]):
     ) -> HiddenGradients[Tensor]:
         return self._plain_gradients(hidden, da, weights)
 
-    def from_tokens(self, prepared: Tensor) -> Tensor:
+    def from_tokens(self, prepared: Tensor, other: RowsOperand) -> Tensor:
         return self.rows.gather(prepared.bfloat16())
 
-    def from_rows(self, prepared: Tensor) -> Tensor:
-        return prepared
+    def from_rows(self, prepared: Tensor) -> RowsOperand:
+        return RowsOperand(prepared)
 
     def split(self, dh: Tensor, count: int) -> list[WgradOperand]:
         return list(parts(dh, count))

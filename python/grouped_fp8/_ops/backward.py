@@ -106,12 +106,12 @@ def _(
 
 
 @define(
-    "_transpose_fp8(Tensor x, Tensor extents, int alignment, SymInt padded_rows, Tensor? exponents, "
-    "Tensor? x_row_of_row) -> (Tensor, Tensor)",
+    "_transpose_fp8(Tensor x, Tensor extents, int alignment, SymInt padded_rows, Tensor exponents, "
+    "bool carries, Tensor? x_row_of_row) -> (Tensor, Tensor)",
     backward.transpose_fp8,
 )
 def _(x: Tensor, extents: Tensor, alignment: int, padded_rows: int, *rest: Any) -> tuple[Tensor, Tensor]:
-    """A transposed copy of x's rows, each times 2 to the power of its exponent, and that copy's scales."""
+    """A wgrad's operand and its scales, from the rows that `exponents` belong to if `carries`, or else the others."""
     return empty_transposed(x.shape, x.device, extents.shape[0], "rowwise", False, padded_rows, False)[2:]
 
 

@@ -39,8 +39,10 @@ def expected_dx(w, dy, sizes, recipe):
 
 
 def expected_dw(x, dy, sizes, recipe):
+    by_columns = g8.Recipe("rowwise") if recipe.name == "tensorwise" else recipe
+
     def along_tokens(part):
-        return part.T.bfloat16().double() if recipe.wgrad_bf16 or not len(part) else rounded(part.T, recipe)
+        return part.T.bfloat16().double() if recipe.wgrad_bf16 or not len(part) else rounded(part.T, by_columns)
 
     parts = zip(dy[: sum(sizes)].split(sizes), x[: sum(sizes)].split(sizes), strict=True)
     return torch.stack([along_tokens(left) @ along_tokens(right).T for left, right in parts])

@@ -63,6 +63,11 @@ def power_of_two(exponent: Tensor) -> Tensor:
     return (exponent.long().clamp(-1000, 1000) + 1023 << 52).view(torch.float64).float()
 
 
+def ceiling_power(amax: Tensor) -> Tensor:
+    """The exponent of the least power of two under which a float32 `amax` fits FP8, as in MX's rceil."""
+    return ((amax.view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp_min(0) - 127
+
+
 def _value_and_slope(x: Tensor, function: str, alpha: float) -> tuple[Tensor, Tensor]:
     if function in ("relu", "relu2"):
         value = x.relu()
@@ -92,7 +97,7 @@ def _store_carrying(data: Tensor, exponents: Tensor, rows: Tensor, other_scale: 
     """Gives the factor that each row was multiplied by."""
     fraction, exponent = other_scale.frexp()
     amax = rows.abs().amax(-1) * (2 * fraction)
-    power = ((amax.view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp_min(0) - 127  # as MX's rceil
+    power = ceiling_power(amax)
     factor = (2 * fraction * power_of_two(-power)).where(amax.isfinite(), torch.nan)
     store((data, exponents), rows * factor[..., None], (exponent - 1 + power).where(amax.isfinite(), NAN_EXPONENT))
     return factor

@@ -9,9 +9,12 @@ from torch import Tensor
 from ..._formats.scales import dequantize, e8m0_to_float, spread
 from ..._formats.storage import empty_transposed
 from ..._formats.table import format_of
-from .activation import GATE_BLOCK, NAN_EXPONENT, empty_dots, power_of_two, weighted_gradients
+from .activation import GATE_BLOCK, NAN_EXPONENT, ceiling_power, empty_dots, power_of_two, weighted_gradients
 from .groups import Groups, row_groups, starts_of, take
 from .quantize import float_scale, quantize, quantize_weight, store
+
+# As in csrc/kernels/backward/transpose.cu.
+_UNSHARED_GAP, _MAX_OTHERS_SHARE, _MAX_GAP = 6, 4, 100
 
 
 def group_extents(x: Tensor, offs: Tensor | None, sizes: Tensor | None, alignment: int) -> Tensor:
@@ -80,7 +83,8 @@ def quantize_transposed(
         # As integers, NaN sorts above every other magnitude.
         amax = _group_maxima(padded.abs().view(torch.int32), group, len(extents))
         amax = amax if column_amax is None else column_amax.view(torch.int32)
-        scale = float_scale((amax if format.granularity == "row" else amax.amax(1, keepdim=True)).view(torch.float32))
+        is_shared = is_weight and format.granularity != "row"
+        scale = float_scale((amax.amax(1, keepdim=True) if is_shared else amax).view(torch.float32))
         store(results[2:], (padded * scale.reciprocal()[group]).T, scale)
         return results
     data, scale = (quantize_weight if is_weight else quantize)(padded.T, recipe, rounding=rounding)
@@ -117,17 +121,27 @@ def gate_backward_blockwise(
 
 
 def transpose_fp8(
-    x: Tensor, extents: Tensor, alignment: int, padded_rows: int, exponents: Tensor | None, x_row_of_row: Tensor | None
+    x: Tensor,
+    extents: Tensor,
+    alignment: int,
+    padded_rows: int,
+    exponents: Tensor,
+    carries: bool,
+    x_row_of_row: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     results = empty_transposed(x.shape, x.device, len(extents), "rowwise", False, padded_rows, False)[2:]
     padded, group = _padded(_gathered(x, x_row_of_row).flatten(0, -2), extents, padded_rows)
-    if exponents is None:
-        return results[0].copy_(padded.T), results[1].fill_(1)
     # The offset makes every row's positive, and so larger than the padding's.
     offset, _ = _padded(exponents.reshape(-1, 1) + NAN_EXPONENT, extents, padded_rows)
     largest = _group_maxima(offset, group, len(extents))
-    scale = power_of_two(largest - NAN_EXPONENT).where(largest < 2 * NAN_EXPONENT, torch.nan)
-    return store(results, (padded.float() * power_of_two(offset - largest[group])).T, scale)
+    gap = largest[group] - offset
+    others_share = (gap - _UNSHARED_GAP).clamp(0, _MAX_OTHERS_SHARE)
+    if not carries:
+        return store(results, (padded.float() * power_of_two(-others_share)).T, results[1].fill_(1))
+    shifted = padded.float() * power_of_two(others_share - gap).where(gap <= _MAX_GAP, 0)
+    powers = ceiling_power(_group_maxima(shifted.abs().view(torch.int32), group, len(extents)).view(torch.float32))
+    scale = power_of_two(largest - NAN_EXPONENT + powers).where(largest < 2 * NAN_EXPONENT, torch.nan)
+    return store(results, (shifted * power_of_two(-powers)[group]).T, scale)
 
 
 def quantize_trainable(w: Tensor, recipe: str, rounding: str | None, fold: bool) -> tuple[Tensor, Tensor, Tensor]:
