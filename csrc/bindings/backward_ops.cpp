@@ -119,8 +119,8 @@ std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& e
                                             int64_t padded_rows, const Tensor& exponents, bool carries,
                                             const OptionalTensor& x_row_of_row) {
   if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor>("_transpose_fp8", input, extents, alignment, padded_rows, exponents, carries,
-                                         x_row_of_row);
+    return call_portable<Tensor, Tensor>("_transpose_fp8", input, extents, alignment, padded_rows, exponents,
+                                         carries, x_row_of_row);
   }
   const CudaCall cuda(input);
   const Tensor x = with_aligned_rows(input, false);

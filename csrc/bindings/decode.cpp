@@ -8,7 +8,8 @@ namespace {
 
 // `run` writes straight into `out` if `is_direct`, and otherwise into a tensor that is then copied there.
 template <class Run>
-Tensor write_result(const Tensor& x, const OptionalTensor& out, ScalarType out_dtype, bool is_direct, Run run) {
+Tensor write_result(const Tensor& x, const OptionalTensor& out, ScalarType out_dtype, bool is_direct,
+                    Run run) {
   const Tensor result = is_direct ? *out : empty_dense(x, {x.size(0), x.size(1)}, out_dtype);
   run(decode::Result{result.data_ptr(), result.stride(0), dtype_of(out_dtype)});
   if (!out || is_direct) return result;
@@ -37,14 +38,15 @@ Tensor run_few_tokens(const FewTokensLayer& kernels, const decode::Layer& layer,
   float* results = static_cast<float*>(scratch.data_ptr());
   float* gated = results + slots * hidden;
   return write_result(x, out, out_dtype, out && has_plain_rows(*out), [&](const decode::Result& result) {
-    kernels.run(layer, {results, gated, reinterpret_cast<unsigned*>(gated + slots * inner)}, result, call.stream());
+    kernels.run(layer, {results, gated, reinterpret_cast<unsigned*>(gated + slots * inner)}, result,
+                call.stream());
   });
 }
 
 }  // namespace
 
-OptionalTensor run_decoding(const decode::Layer& layer, const Tensor& x,
-                            const OptionalTensor& out, ScalarType out_dtype, const CudaCall& call) {
+OptionalTensor run_decoding(const decode::Layer& layer, const Tensor& x, const OptionalTensor& out,
+                            ScalarType out_dtype, const CudaCall& call) {
   if (x.size(0) == 1) {
     if (const auto kernel = OneTokenLayer::plan(layer, call.gpu(), x.get_device_index(), call.stream()))
       return run_one_token(*kernel, layer, x, out, out_dtype, call);

@@ -11,8 +11,8 @@ std::optional<FewTokensLayer> FewTokensLayer::plan(const decode::Layer& layer, c
   return std::nullopt;
 }
 
-void FewTokensLayer::run(const decode::Layer& layer, const few_tokens::Scratch& scratch, const decode::Result& out,
-                         cudaStream_t stream) const {
+void FewTokensLayer::run(const decode::Layer& layer, const few_tokens::Scratch& scratch,
+                         const decode::Result& out, cudaStream_t stream) const {
 #ifdef G8_HAS_SM90
   few_tokens::launch_layer(layer, layout_, scratch, out, stream);
 #endif

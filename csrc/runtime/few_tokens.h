@@ -10,8 +10,9 @@ class FewTokensLayer {
   // Null if the five kernels must run.
   static std::optional<FewTokensLayer> plan(const decode::Layer& layer, const Gpu& gpu);
 
-  int counters() const { return few_tokens::kMaxBlocksPerSm * layout_.up_blocks; }  // that the scratch needs
-  void run(const decode::Layer& layer, const few_tokens::Scratch& scratch, const decode::Result& out, cudaStream_t stream) const;
+  int counters() const { return layout_.blocks; }  // that the scratch needs
+  void run(const decode::Layer& layer, const few_tokens::Scratch& scratch, const decode::Result& out,
+           cudaStream_t stream) const;
 
  private:
   explicit FewTokensLayer(const few_tokens::Layout& layout) : layout_(layout) {}

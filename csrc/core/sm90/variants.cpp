@@ -6,10 +6,6 @@
 #include "core/sm90/cost_model.h"
 #include "core/tuning.h"
 
-extern "C" {
-__attribute__((visibility("default"))) int g8_trial[16];
-}
-
 namespace g8::sm90 {
 namespace {
 
@@ -39,9 +35,6 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
   if (!plain.kernel || problem.n % (2 * step)) return std::nullopt;
   const Problem unfused = problem;
   problem.epilogue = Epilogue::kGate;
-  if (g8_trial[0] < 0) return std::nullopt;
-  if (g8_trial[0] > 0)
-    return make_plan(problem, gpu, {sm90_256x128_c2, 0, g8_trial[0] > 1 ? g8_trial[0] : 0});
   if (overrides.tile)
     return find_kernel(*overrides.tile, problem) ? std::optional(make_plan(problem, gpu, overrides))
                                                  : std::nullopt;
@@ -68,8 +61,7 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
                                : is_row_scaled(problem.scaling)    ? kMaxGatheringFeatures
                                                                    : kMaxBlockScaledFeatures;
   const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
-  if (!plain.kernel || problem.k % kVectorBytes || (g8_trial[1] ? g8_trial[1] < 0 : !pays))
-    return std::nullopt;
+  if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
 
   problem.token_loader = TokenLoader::kGather;
   // No cluster gathers, so one that nobody asked for gives way to the same tile alone.
@@ -87,7 +79,7 @@ Plan preloading_plan(Problem problem, Plan plan) {
 }
 
 std::optional<Plan> sharing_plan(Problem up, const Plan& plan, const Plan& down, const Gpu& gpu) {
-  if (g8_trial[3] || up.scaling != Scaling::kRowPrecise || plan.tile != down.tile || !down.kernel ||
+  if (up.scaling != Scaling::kRowPrecise || plan.tile != down.tile || !down.kernel ||
       !down.kernel->takes_rows_too())
     return std::nullopt;
   up.scaling = Scaling::kMixed, up.token_loader = TokenLoader::kLateTma;

@@ -87,8 +87,8 @@ struct TransposeFp8Args {
   float* scale;  // [G, columns]
 };
 
-// Transposes each group, zero-padded to `alignment` columns, and shifts it as docs/training.md says. That is exact
-// unless a value underflows.
+// Transposes each group, zero-padded to `alignment` columns, and shifts it as docs/training.md says. That is
+// exact unless a value underflows.
 void transpose_fp8(const TransposeFp8Args& args, cudaStream_t stream);
 
 // Each group's a^T b, [G, a.columns, b.columns], from bfloat16 operands whose rows can be read as whole

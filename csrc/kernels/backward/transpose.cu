@@ -1,7 +1,7 @@
 // Transposing rows that are FP8 already, for wgrad. A block stages 128 rows of one group by 256 columns.
 //
-// A row's gap is how far its exponent lies under its group's largest. The two operands are shifted down by that much
-// between them, and then each column of the carrying one is shifted up as far as it goes.
+// A row's gap is how far its exponent lies under its group's largest. The two operands are shifted down by
+// that much between them, and then each column of the carrying one is shifted up as far as it goes.
 #include "kernels/backward/backward.h"
 #include "kernels/common/staged_tile.cuh"
 #include "kernels/quantize/scales.cuh"
@@ -94,7 +94,8 @@ __device__ __forceinline__ uint2 shifted(uint2 row, float factor, const float* c
   const auto word = [&](int first) {
     const float2 low = pair_of(row, first), high = pair_of(row, first + 2);
     const float* of = column_factors + first;
-    return to_e4m3x4(low.x * factor * of[0], low.y * factor * of[1], high.x * factor * of[2], high.y * factor * of[3]);
+    return to_e4m3x4(low.x * factor * of[0], low.y * factor * of[1], high.x * factor * of[2],
+                     high.y * factor * of[3]);
   };
   return {word(0), word(4)};
 }
@@ -103,10 +104,12 @@ template <bool kCarries>
 __global__ void __launch_bounds__(StagedTile::kThreads, kCarries ? 3 : 4)
     transpose_kernel(const __grid_constant__ TransposeFp8Args args) {
   __shared__ StagedTile tile;
-  __shared__ alignas(kVectorBytes) float factors[StagedTile::kRows], column_factors[kCarries ? kTileColumns : 1];
+  __shared__ alignas(kVectorBytes) float factors[StagedTile::kRows],
+      column_factors[kCarries ? kTileColumns : 1];
   pdl_wait();
   // The pass for the maxima has left the first tiles in L2.
-  const SquarePlace place(args.extents, args.groups, args.squares, kCarries ? blockIdx.x : block_from_the_end(), args.x_row_of_row);
+  const SquarePlace place(args.extents, args.groups, args.squares,
+                          kCarries ? blockIdx.x : block_from_the_end(), args.x_row_of_row);
   if (place.rows() <= 0) return;
   const int first_column = place.across * kTileColumns, own = threadIdx.x;
   tile.load<uint8_t>(args.x, args.x_row_of_row, place, first_column, args.columns);

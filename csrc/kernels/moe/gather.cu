@@ -50,7 +50,7 @@ struct Sums {
 };
 
 // One block's columns of one result.
-template <class Element, int kRowsInFlight, int kColumns>
+template <class Element, int kRowsInFlight, int kColumns, bool kKeepsDtype>
 __device__ __forceinline__ void sum_rows(const GatherArgs& args, const Sums& wanted, unsigned block,
                                          bool reads_early) {
   const int64_t result = block / wanted.blocks_across;
@@ -90,17 +90,18 @@ __device__ __forceinline__ void sum_rows(const GatherArgs& args, const Sums& wan
   const auto store_as = [&](auto* data) {
     store_run(data + result * out.row_stride + column, sums, args.columns - column);
   };
+  if constexpr (kKeepsDtype) return store_as(static_cast<Element*>(out.data));
   if (wanted.out_dtype == Dtype::kBfloat16) return store_as(static_cast<__nv_bfloat16*>(out.data));
   if (wanted.out_dtype == Dtype::kFloat16) return store_as(static_cast<__half*>(out.data));
   store_as(static_cast<float*>(out.data));
 }
 
-template <class Element, int kRowsInFlight, int kColumns = kThreadColumns>
+template <class Element, int kRowsInFlight, int kColumns = kThreadColumns, bool kKeepsDtype = true>
 __global__ void __launch_bounds__(kGatherThreads)
     sum_kernel(const __grid_constant__ GatherArgs args, const __grid_constant__ Sums wanted) {
   // Reading a final index early saves a small grid a trip to memory. That must bypass L1.
   const bool reads_early = args.index_is_final && gridDim.x <= kMaxEarlyBlocks;
-  sum_rows<Element, kRowsInFlight, kColumns>(args, wanted, blockIdx.x, reads_early);
+  sum_rows<Element, kRowsInFlight, kColumns, kKeepsDtype>(args, wanted, blockIdx.x, reads_early);
 }
 
 // Its blocks are few, since launching them is all the time that it takes where the condition is false.
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kGatherThreads)
   if (!*args.condition) return;
 #pragma unroll 1
   for (unsigned block = blockIdx.x; block < args.count * wanted.blocks_across; block += gridDim.x)
-    sum_rows<Element, 8, kThreadColumns>(args, wanted, block, false);
+    sum_rows<Element, 8, kThreadColumns, false>(args, wanted, block, false);
 }
 
 // A warp for each entry of the index.
@@ -142,7 +143,8 @@ __global__ void __launch_bounds__(kGatherThreads)
 void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype, OutputView out,
                 Dtype out_dtype, cudaStream_t stream) {
   using namespace moe;
-  const bool has_few = !args.condition && args.picks <= kFewPicks &&
+  const bool converts = out_dtype != args.dtype;
+  const bool has_few = !args.condition && !converts && args.picks <= kFewPicks &&
                        int64_t{args.count} * args.columns >= kMinFewPicksElements;
   const int thread_columns = has_few ? kFewPicksColumns : kThreadColumns;
   const unsigned across = ceil_div(args.columns, kGatherThreads * thread_columns);
@@ -154,7 +156,8 @@ void gather_sum(const GatherArgs& args, const void* weights, Dtype weight_dtype,
     if (args.condition)
       return launch(conditional_sum_kernel<Element>,
                     {std::min<int64_t>(blocks, kConditionalBlocks), dim3(threads)}, stream, args, wanted);
-    launch(has_few          ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
+    launch(converts         ? sum_kernel<Element, 8, kThreadColumns, false>
+           : has_few        ? sum_kernel<Element, kFewPicks, kFewPicksColumns>
            : args.picks > 4 ? sum_kernel<Element, 8>
                             : sum_kernel<Element, 4>,
            {blocks, dim3(threads)}, stream, args, wanted);

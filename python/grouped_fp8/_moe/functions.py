@@ -17,7 +17,7 @@ from .paths import on_rows, on_tokens
 from .rows import Picks, SortedRows
 
 # Hopper has kernels for so few, which are faster than `fast_accum`.
-MAX_FEW_TOKENS = 8
+MAX_FEW_TOKENS = 4
 
 
 def moe(

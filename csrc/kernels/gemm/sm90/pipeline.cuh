@@ -127,6 +127,12 @@ class Pipeline {
   __device__ bool is_full() const { return full().test_wait(stage_.phase); }
   __device__ void advance() { stage_.advance(layout_.stages); }
 
+  // The compiler may not put this off until the next stage is used.
+  __device__ void advance_now() {
+    advance();
+    asm volatile("" : "+r"(stage_.index), "+r"(stage_.phase));
+  }
+
   // Passes the current stage to the consumers with nothing loaded into it. Each lane that would have
   // loaded it arrives as often as it would have.
   __device__ void lend(int arrivals) {

@@ -12,7 +12,6 @@
 #include "kernels/gemm/sm90/wgmma.cuh"
 #include "kernels/moe/decode/layer.h"
 
-extern "C" int g8_trial[16];
 namespace g8::decode {
 
 inline constexpr int kStepWarps = sm90::kWarpgroup / kWarp;
@@ -58,8 +57,7 @@ struct WeightMaps {
   CUtensorMap tail;  // a box is one slice of one row group. Set only if an FP8 row ends inside a slice
 
   static WeightMaps of(const Projection& projection, int groups, int half_rows, Halves parted) {
-    const auto kFetch =
-        CUtensorMapL2promotion(((weights_per_byte(projection.scaling) > 1 ? 2 : 3) + g8_trial[6]) % 4);
+    constexpr auto kFetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     const int64_t stride = projection.w.row_stride, k = projection.k;
     const int count = parted == Halves::kWhole ? 1 : 2;
     const bool alternates = parted == Halves::kInterleaved,

@@ -1,5 +1,6 @@
 // The two kernels. The first routes, quantizes x, multiplies by up and gates. The second quantizes the gated
-// values, multiplies by down and combines. Each reads a picked expert's weights once, and no block waits for another.
+// values, multiplies by down and combines. Each reads a picked expert's weights once, and no block waits for
+// another.
 //
 // The second's blocks start as the first's end, and fill their rings before they wait for the gated values.
 #include "kernels/moe/few_tokens/operands.cuh"
@@ -97,14 +98,18 @@ __device__ __forceinline__ bool arrives_last(const Params& params, const Share& 
   __syncthreads();
   unsigned earlier = 0;
   if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(params.scratch.arrivals + share.rank) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+                 : "=r"(earlier)
+                 : "l"(params.scratch.arrivals + share.rank)
+                 : "memory");
   return __syncthreads_or(threadIdx.x == 0 && earlier + 1 == share.jobs);
 }
 
 // Adds up each token's results for the block's columns, in the order of its picks.
 __device__ __forceinline__ void combine(const Params& params, const Control& control) {
   constexpr int kAtOnce = 8;
-  const int picks = params.picks.value, half_rows = params.down.half_rows, columns = control.share.units * kGroupRows;
+  const int picks = params.picks.value, half_rows = params.down.half_rows,
+            columns = control.share.units * kGroupRows;
 #pragma unroll 1
   for (int item = threadIdx.x; item < params.tokens.value * columns / 2; item += kThreads) {
     const int run = small_quotient(item, columns / 4), token = run / 2;  // a run is a half of one token's
@@ -112,15 +117,16 @@ __device__ __forceinline__ void combine(const Params& params, const Control& con
     float sums[4] = {};
 #pragma unroll 1
     for (int first = token * picks, end = first + picks; first < end; first += kAtOnce) {
+      const auto is_added = [&](int i) { return first + i < end && control.kept >> first + i & 1; };
       float4 results[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const float* source = params.scratch.results + (first + i) * 2 * half_rows + column;
-        results[i] = first + i < end && control.is_kept[first + i] ? __ldcg(reinterpret_cast<const float4*>(source)) : float4{};
+        results[i] = is_added(i) ? __ldcg(reinterpret_cast<const float4*>(source)) : float4{};
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= end || !control.is_kept[first + i]) continue;
+        if (!is_added(i)) continue;
         const float values[] = {results[i].x, results[i].y, results[i].z, results[i].w};
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[j] = fmaf(values[j], control.weights[first + i], sums[j]);
@@ -133,15 +139,9 @@ __device__ __forceinline__ void combine(const Params& params, const Control& con
 }
 
 template <Scaling kScaling, bool kIsUp>
-__global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    few_tokens_kernel(const __grid_constant__ Params params) {
   const Gemm& gemm = kIsUp ? params.up : params.down;
-  const auto stamp = [&](int i) {
-    long long now;
-    if (!params.stamps || threadIdx.x) return;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    params.stamps[blockIdx.x * 10 + i + (kIsUp ? 0 : 5)] = now;
-  };
-  if (!kIsUp) stamp(0);
   Control& control = control_of(gemm);
   if (threadIdx.x < kTeams) control.full[threadIdx.x].init(kStepWarps);
   if (threadIdx.x < kTeams * kStepWarps)
@@ -150,15 +150,13 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   if (threadIdx.x == kWarp) gemm.maps.prefetch(gemm.projection);
   cutlass::arch::fence_barrier_init();
   // The second kernel starts only once the first has passed this wait, so it finds the ids and weights final.
-  if constexpr (kIsUp) pdl_wait(), stamp(0);
-  if (sm90::uniform(threadIdx.x < kWarp)) {
-    const Routing routing(params);
-    routing.describe_job(control, gemm);
-    if constexpr (!kIsUp) routing.mark_kept(control);
-  } else if constexpr (kIsUp) {
-    if (!params.trial) prefetch_tokens(params);
-    if (const int own = threadIdx.x - kWarp; own < kMaxBlocksPerSm) params.scratch.arrivals[kMaxBlocksPerSm * blockIdx.x + own] = 0;
-  } else if (const int slot = threadIdx.x - kWarp; slot < params.layer.picks.slots) {
+  if constexpr (kIsUp) pdl_wait();
+  const int slot = threadIdx.x - kWarp;
+  if (sm90::uniform(slot < 0)) {
+    route(params, gemm);
+  } else if (kIsUp && slot == 0) {
+    params.scratch.arrivals[blockIdx.x] = 0;
+  } else if (!kIsUp && slot < params.layer.picks.slots) {
     const Layer& layer = params.layer;
     const bool is_weighted = layer.weight_input || layer.gemm_dtype == Dtype::kFloat16;
     control.weights[slot] = is_weighted ? 1 : load_float(layer.weights, layer.weight_dtype, slot);
@@ -167,17 +165,14 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
 
   const Steps steps(gemm, control.share);
   steps.load(steps.team);
-  if (kIsUp) stamp(1);
   fetch_factors<kScaling>(gemm, steps.share);
-  if constexpr (!kIsUp) pdl_wait(), stamp(1);
+  if constexpr (!kIsUp) pdl_wait();
   stage_rows<has_token_blocks(kScaling), kIsUp>(params, gemm);
   sm90::wait_for_copies();
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
-  stamp(2);
   run_share<kScaling, kIsUp>(params, gemm, steps);
-  if (steps.count) stamp(3);
-  if (!kIsUp && steps.share.units > 0 && arrives_last(params, control.share)) combine(params, control), stamp(4);
+  if (!kIsUp && steps.share.units > 0 && arrives_last(params, control.share)) combine(params, control);
 }
 
 namespace {
@@ -221,8 +216,8 @@ void launch_gemm(const Params& params, int blocks, cudaStream_t stream) {
 
 template <Scaling kUp, Scaling kDown>
 void launch_both(const Params& params, const Layout& layout, cudaStream_t stream) {
-  launch_gemm<kUp, true>(params, layout.up_blocks, stream);
-  launch_gemm<kDown, false>(params, layout.down_blocks, stream);
+  launch_gemm<kUp, true>(params, layout.blocks, stream);
+  launch_gemm<kDown, false>(params, layout.blocks, stream);
 }
 
 }  // namespace
@@ -230,22 +225,22 @@ void launch_both(const Params& params, const Layout& layout, cudaStream_t stream
 std::optional<Layout> lay_out(const Layer& layer, const Gpu& gpu) {
   const int tokens = layer.tokens.groups.rows, slots = layer.picks.slots, hidden = layer.up.k,
             inner = layer.down.k;
-  if (g8_trial[4] < 0) return std::nullopt;
   if (layer.up.scaling != Scaling::kRowPrecise && layer.up.scaling != Scaling::kBlock128) return std::nullopt;
   if (layer.shares_scale || !layer.activation.is_gated() || !has_whole_vectors(layer.tokens))
     return std::nullopt;
   if (tokens > kMaxTokens || slots < 1 || slots > std::min(kMaxSlots, gpu.sm_count)) return std::nullopt;
   if (inner % kVector || std::max(hidden, inner) > kMaxColumns) return std::nullopt;
 
-  const int jobs = std::min(slots, layer.groups + slots / tokens);
-  const int up_blocks = gpu.sm_count * (2 - g8_trial[8]), down_blocks = gpu.sm_count * (2 - g8_trial[9]);
-  const Layout layout{up_blocks, down_blocks, shared_layout(layer.up, tokens, ceil_div(inner / kGroupRows, up_blocks / jobs)),
-                      shared_layout(layer.down, tokens, ceil_div(hidden / kUnitRows, down_blocks / jobs))};
-  const int most_bytes = gpu.shared_bytes_per_sm - sm90::kReservedSharedBytes;
+  const int blocks = kBlocksPerSm * gpu.sm_count,
+            job_blocks = blocks / std::min(slots, layer.groups + slots / tokens);
+  const Layout layout{blocks, shared_layout(layer.up, tokens, ceil_div(inner / kGroupRows, job_blocks)),
+                      shared_layout(layer.down, tokens, ceil_div(hidden / kUnitRows, job_blocks))};
+  const int most_bytes = gpu.shared_bytes_per_sm / kBlocksPerSm - sm90::kReservedSharedBytes;
   return std::max(layout.up.bytes, layout.down.bytes) > most_bytes ? std::nullopt : std::optional(layout);
 }
 
-void launch_layer(const Layer& layer, const Layout& layout, const Scratch& scratch, const Result& out, cudaStream_t stream) {
+void launch_layer(const Layer& layer, const Layout& layout, const Scratch& scratch, const Result& out,
+                  cudaStream_t stream) {
   const int tokens = layer.tokens.groups.rows, hidden = layer.up.k, inner = layer.down.k;
   QuantizeArgs gated = layer.tokens;
   gated.x = {scratch.gated, inner};
@@ -258,14 +253,11 @@ void launch_layer(const Layer& layer, const Layout& layout, const Scratch& scrat
       scratch,
       out,
       Divisor::of(tokens),
-      Divisor::of(layer.picks.slots / tokens),
-      g8_trial[5],
-      *reinterpret_cast<long long**>(g8_trial + 10)};
+      Divisor::of(layer.picks.slots / tokens)};
   switch (layer.down.scaling) {
     case Scaling::kBlock128:
       return launch_both<Scaling::kBlock128, Scaling::kBlock128>(params, layout, stream);
-    case Scaling::kMixed:
-      return launch_both<Scaling::kRowPrecise, Scaling::kMixed>(params, layout, stream);
+    case Scaling::kMixed: return launch_both<Scaling::kRowPrecise, Scaling::kMixed>(params, layout, stream);
     default: return launch_both<Scaling::kRowPrecise, Scaling::kRowPrecise>(params, layout, stream);
   }
 }

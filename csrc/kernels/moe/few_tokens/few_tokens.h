@@ -7,7 +7,7 @@
 
 namespace g8::few_tokens {
 
-inline constexpr int kMaxTokens = 8, kMaxBlocksPerSm = 2;
+inline constexpr int kMaxTokens = 4;  // with more, the five kernels are as fast
 
 // Byte offsets into a block's shared memory. The ring of weights comes first.
 struct SharedLayout {
@@ -18,20 +18,20 @@ struct SharedLayout {
 };
 
 struct Layout {
-  int up_blocks, down_blocks;
+  int blocks;
   SharedLayout up, down;
 };
 
 struct Scratch {
   float* results;      // [slots, H]
   void* gated;         // [slots, I], with room for float32
-  unsigned* arrivals;  // kMaxBlocksPerSm for each of up's blocks
+  unsigned* arrivals;  // one for each block
 };
 
 // Null if the kernels do not serve this layer.
 std::optional<Layout> lay_out(const decode::Layer& layer, const Gpu& gpu);
 
-void launch_layer(const decode::Layer& layer, const Layout& layout, const Scratch& scratch, const decode::Result& out,
-                  cudaStream_t stream);
+void launch_layer(const decode::Layer& layer, const Layout& layout, const Scratch& scratch,
+                  const decode::Result& out, cudaStream_t stream);
 
 }  // namespace g8::few_tokens

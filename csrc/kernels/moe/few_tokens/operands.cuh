@@ -79,22 +79,6 @@ __device__ __forceinline__ void fetch_factors(const Gemm& gemm, const Share& sha
   }
 }
 
-// Brings the tokens into L1 while the first warp routes. Whatever is asked of L2 after the first weights waits behind them.
-__device__ __forceinline__ void prefetch_tokens(const Params& params) {
-  constexpr int kSectorBytes = 32;
-  const QuantizeArgs& x = params.layer.tokens;
-  const int bytes = x.dtype == Dtype::kE4m3 ? 1 : x.dtype == Dtype::kFloat32 ? 4 : 2;
-#pragma unroll 1
-  for (int at = (threadIdx.x - kWarp) * kSectorBytes; at < x.columns * bytes; at += (kThreads - kWarp) * kSectorBytes) {
-    const uint8_t* source = static_cast<const uint8_t*>(x.x.data) + at;
-#pragma unroll
-    for (int token = 0; token < kMaxTokens; ++token) {
-      if (token < params.tokens.value)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(source + token * x.x.row_stride * bytes));
-    }
-  }
-}
-
 // Quantizes the job's tokens, or their gated values. The whole block calls it.
 template <bool kHasBlocks, bool kIsUp>
 __device__ __forceinline__ void stage_rows(const Params& params, const Gemm& gemm) {

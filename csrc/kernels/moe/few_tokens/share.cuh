@@ -13,7 +13,8 @@ using namespace decode;
 
 inline constexpr int kTeams = 4;  // warpgroups, which take steps in turn
 inline constexpr int kThreads = kTeams * sm90::kWarpgroup;
-inline constexpr int kLaneSlots = 4, kMaxSlots = kLaneSlots * kWarp;
+inline constexpr int kBlocksPerSm = 2;
+inline constexpr int kMaxSlots = kWarp;
 static_assert(kMaxTokens <= kColumns);
 
 struct Gemm {
@@ -33,8 +34,6 @@ struct Params {
   Scratch scratch;
   Result out;
   Divisor tokens, picks;
-  int trial;
-  long long* stamps;
 };
 
 // A warp takes a unit through all of K, so the block takes four at a time. Those are a batch.
@@ -59,7 +58,7 @@ struct Control {
   int slots[kColumns];  // of each row
   uint32_t maxima[kColumns];
   float weights[kMaxSlots];  // that the results are added up with
-  bool is_kept[kMaxSlots];
+  unsigned kept;             // a bit for each slot that has an expert here
 };
 
 __device__ __forceinline__ Control& control_of(const Gemm& gemm) {
@@ -71,90 +70,33 @@ __device__ __forceinline__ int small_quotient(int value, int divisor) {
   return __fdividef(value + 0.5f, divisor);
 }
 
-// One warp constructs and asks it. Each lane holds every 32nd slot.
-class Routing {
- public:
-  __device__ __forceinline__ explicit Routing(const Params& params) : params_(params) {
-    const int slots = params.layer.picks.slots;
-#pragma unroll
-    for (int i = 0; i < kLaneSlots; ++i)
-      groups_[i] =
-          slot(i) < slots ? group_of_slot<true>(params.layer.picks, params.layer.groups, slot(i)) : -1;
-    for_each([&](int i) { earlier_[i] = count_below(__match_any_sync(kAllLanes, groups_[i])); });
-#pragma unroll
-    for (int i = 0; i + 1 < kLaneSlots; ++i) {
-      if ((i + 1) * kWarp >= slots) break;
-#pragma unroll 8
-      for (int lane = 0; lane < kWarp; ++lane) {
-        const int other = __shfl_sync(kAllLanes, groups_[i], lane);
-#pragma unroll
-        for (int later = i + 1; later < kLaneSlots; ++later) earlier_[later] += other == groups_[later];
-      }
-    }
-    choose_job();
-  }
+// The block's first warp finds its job and its share of that, and tells the rest. Each lane holds a slot.
+__device__ __forceinline__ void route(const Params& params, const Gemm& gemm) {
+  const Layer& layer = params.layer;
+  const int slot = threadIdx.x;
+  const auto count_below = [&](unsigned lanes) { return __popc(lanes & (1u << slot) - 1); };
+  const int own_group = slot < layer.picks.slots ? group_of_slot<true>(layer.picks, layer.groups, slot) : -1;
+  const int earlier =
+      count_below(__match_any_sync(kAllLanes, own_group));  // slots that picked the same expert
 
-  // Tells the rest of the block.
-  __device__ __forceinline__ void describe_job(Control& control, const Gemm& gemm) const {
-    const int units = has_job_ ? unsigned(gemm.half_rows) / kGroupRows : 0;
-    const int first = small_quotient(rank_ * units, job_blocks_);
-    const Share share{group_, first, small_quotient((rank_ + 1) * units, job_blocks_) - first, rank_, jobs_};
-    int rows = 0;
-    for_each([&](int i) {
-      const unsigned row = earlier_[i] - first_;
-      const bool is_own = share.has_weights() && groups_[i] == group_ && row < params_.tokens.value;
-      if (is_own) control.slots[row] = slot(i);
-      rows += __popc(__ballot_sync(kAllLanes, is_own));
-    });
-    if (threadIdx.x % kWarp == 0) control.share = share, control.rows = rows;
-  }
+  // Jobs are numbered in the order of their first slots. If every pick was dropped, one with no expert writes
+  // the zeros.
+  const bool starts = own_group >= 0 && params.tokens.remainder(earlier) == 0;
+  const unsigned starters = __ballot_sync(kAllLanes, starts);
+  const int jobs = max(__popc(starters), 1), job_blocks = small_quotient(gridDim.x, jobs);
+  const int job = small_quotient(blockIdx.x, job_blocks), rank = blockIdx.x - job * job_blocks;
+  const bool starts_ours = starts && count_below(starters) == job;
+  const int group = sm90::uniform(starts_ours ? own_group : -1);
+  const unsigned row = earlier - sm90::uniform(starts_ours ? earlier : -1);
 
-  __device__ __forceinline__ void mark_kept(Control& control) const {
-    for_each([&](int i) { control.is_kept[slot(i)] = groups_[i] >= 0; });
-  }
-
- private:
-  __device__ static int slot(int i) { return i * kWarp + threadIdx.x % kWarp; }
-  __device__ static int count_below(unsigned lanes) {
-    return __popc(lanes & (1u << threadIdx.x % kWarp) - 1);
-  }
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < kLaneSlots; ++i) {
-      if (i * kWarp >= params_.layer.picks.slots) break;
-      visit(i);
-    }
-  }
-
-  // Jobs are numbered in the order of their first slots.
-  __device__ __forceinline__ void choose_job() {
-    int jobs = 0, started[kLaneSlots] = {};
-    for_each([&](int i) {
-      const bool starts = groups_[i] >= 0 && params_.tokens.remainder(earlier_[i]) == 0;
-      const unsigned starters = __ballot_sync(kAllLanes, starts);
-      started[i] = starts ? jobs + count_below(starters) : -1;
-      jobs += __popc(starters);
-    });
-    jobs_ = max(jobs, 1);  // if every pick was dropped, a job with no expert writes the zeros
-    job_blocks_ = small_quotient(gridDim.x, jobs_);
-    const int job = small_quotient(blockIdx.x, job_blocks_);
-    rank_ = blockIdx.x - job * job_blocks_, has_job_ = job < jobs_;
-    int group = -1, first = 0;
-    for_each([&](int i) {
-      if (started[i] == job) group = groups_[i], first = earlier_[i];
-    });
-    group_ = sm90::uniform(group), first_ = sm90::uniform(first);
-  }
-
-  const Params& params_;
-  int groups_[kLaneSlots];
-  int earlier_[kLaneSlots] = {};  // slots that picked the same expert
-  int jobs_, job_blocks_, rank_;
-  bool has_job_;
-  int group_;  // of its job, or -1
-  int first_;  // of that expert's slots, which its job starts from
-};
+  const int units = job < jobs ? unsigned(gemm.half_rows) / kGroupRows : 0;
+  const int first = small_quotient(rank * units, job_blocks);
+  const Share share{group, first, small_quotient((rank + 1) * units, job_blocks) - first, rank, jobs};
+  const bool is_ours = share.has_weights() && own_group == group && row < params.tokens.value;
+  const unsigned ours = __ballot_sync(kAllLanes, is_ours), kept = __ballot_sync(kAllLanes, own_group >= 0);
+  Control& control = control_of(gemm);
+  if (is_ours) control.slots[row] = slot;
+  if (slot == 0) control.share = share, control.rows = __popc(ours), control.kept = kept;
+}
 
 }  // namespace g8::few_tokens

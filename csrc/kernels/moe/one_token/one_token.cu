@@ -178,14 +178,11 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   const bool may_need_care =
       needs_care<kDown>(layer.down, params.layout.down_scales, down.row_groups(picks.count));
   GatedValues<kDown> values(params, picks.count);
-  // Keeps memory busy during the exchange. 4-bit weights wait for their expansion, not for memory.
-  bool may_prefetch = kUp != Scaling::kMxfp4 && params.trial;
-  const auto after_a_look = [&](bool is_last) {
-    if (may_prefetch && ((is_last && params.trial & 1) || (params.trial & 2 && ring.has_come()))) ring.prefetch(), may_prefetch = false;
-  };
-  if (__builtin_expect(!sm90::uniform(values.receive(kPatience, after_a_look)), 0)) {
+  // Any sooner, this would slow the blocks that are still in up. 4-bit weights do not wait for memory.
+  const auto prefetch = [&] { kUp == Scaling::kMxfp4 ? void() : ring.prefetch(); };
+  if (__builtin_expect(!sm90::uniform(values.receive(kPatience, prefetch)), 0)) {
     stand_in<kUp, kDown>(params, picks, ring);
-    values.receive(1, [](bool) {});
+    values.receive(1, [] {});
   }
   values.stage();
   multiply_down(params, ring, down, picks.count, publish_operand(may_need_care));
@@ -253,8 +250,7 @@ void launch_layer(const Layer& layer, const Layout& layout, int exchange, void* 
                       Divisor::of(inner / kGroupRows),
                       Divisor::of(ceil_div(hidden, kChunkK)),
                       Divisor::of(ceil_div(inner, kStepK)),
-                      Divisor::of(ceil_div(inner, kSlice)),
-                      g8_trial[7]};
+                      Divisor::of(ceil_div(inner, kSlice))};
   switch (layer.down.scaling) {
     case Scaling::kBlock128: return launch_scaled<Scaling::kBlock128, Scaling::kBlock128>(params, stream);
     case Scaling::kMixed: return launch_scaled<Scaling::kRowPrecise, Scaling::kMixed>(params, stream);

@@ -91,9 +91,10 @@ class GatedValues {
   __device__ __forceinline__ GatedValues(const Params& params, int picks)
       : params_(params), picks_(picks), held_(__ballot_sync(kAllLanes, own_pick() < picks)) {}
 
-  // Looks for them at most `tries` times, and says whether they have all come.
-  template <class AfterALook>
-  __device__ __forceinline__ bool receive(int tries, AfterALook after_a_look) {
+  // Looks for them at most `tries` times, and says whether they have all come. A warp calls `after` once it
+  // stops looking.
+  template <class After>
+  __device__ __forceinline__ bool receive(int tries, After after) {
     const uint4* source = reinterpret_cast<const uint4*>(gated_values(params_)) + threadIdx.x;
     const int k = params_.layer.down.k;
     const unsigned ragged = __ballot_sync(kAllLanes, own_column() + kSlice > k);
@@ -112,9 +113,8 @@ class GatedValues {
       }
       wanted = 0;
       for_each([&](int i) { wanted |= is_missing(values_[i]) << i; });
-      tries = __any_sync(kAllLanes, wanted) ? tries - 1 : 0;
-      after_a_look(tries == 0);
-    } while (tries > 0);
+    } while (__any_sync(kAllLanes, wanted) && --tries > 0);
+    after();
 
     own_amax_ = 0;
     for_each([&](int i) {

@@ -74,7 +74,6 @@ class Ring {
     return weights(ahead) + warp_in_team() * 2 * kLoadedGroupBytes;
   }
   __device__ void wait() const { full(0).wait(turn_ / kDepth % 2); }
-  __device__ bool has_come() const { return __any_sync(kAllLanes, full(0).test_wait(turn_ / kDepth % 2)); }
 
   // Worked out while the present step is on its way, so that its place is refilled at once.
   __device__ __forceinline__ Source next_source() const { return source(step_ + kDepth * kTeams); }

@@ -37,7 +37,6 @@ struct Params {
   void* out;
   Dtype out_dtype;
   Divisor blocks, pick_units, up_chunks, down_stages, down_slices;
-  int trial;
 };
 
 struct Control {

@@ -25,7 +25,7 @@ class Mxfp4Stage {
   // `blocks_left` counts from the stage's start to the end of K.
   __device__ __forceinline__ Mxfp4Stage(const Pipeline<C>& pipeline, const Fragment& fragment,
                                         int blocks_left)
-      : weights_(cute::cast_smem_ptr_to_uint(pipeline.weights(0))) {
+      : place(pipeline), weights_(cute::cast_smem_ptr_to_uint(pipeline.weights(0))) {
     const unsigned row = fragment.row % C::kFeatures, lane = fragment.column / 2u;
     const unsigned swizzle = row * kRowBytes / kSliceBytes % (kRowBytes / kVectorBytes);
     first_code_ = row * kRowBytes + swizzle * kVectorBytes + fragment.column;
@@ -66,6 +66,8 @@ class Mxfp4Stage {
     weights[half] = table(codes(block, half, 0));
     weights[half + 2] = table(codes(block, half, 1));
   }
+
+  const Pipeline<C> place;  // as it was at this stage
 
  private:
   template <class T>
@@ -109,6 +111,10 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     do {
       pipeline_.wait_full();
       const Mxfp4Stage<C> stage(pipeline_, fragment_, blocks_left);
+      // After the branch below, these would run once the wgmmas had ended, with nothing to hide them.
+      pipeline_.advance_now();
+      blocks_left -= kSlices * kMmasPerSlice;
+      asm volatile("" : "+r"(blocks_left));
       Slice slices[kSlices];
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) slices[slice] = expand(stage, slice, ones);
@@ -116,10 +122,8 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
           has_spoilt_rows(stage)) {
         multiply_carefully(stage);
       } else {
-        multiply<kSlices>(slices, 0, [&] { pipeline_.release(); });
+        multiply<kSlices>(stage, slices, 0, [&] { stage.place.release(); });
       }
-      pipeline_.advance();
-      blocks_left -= kSlices * kMmasPerSlice;
     } while (blocks_left > 0);
   }
 
@@ -144,8 +148,9 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
   // Adds the products of kParts slices, from the stage's `first_slice`. Each is summed apart. `after` is
   // called when the last wgmma is done.
   template <int kParts, class After>
-  __device__ __forceinline__ void multiply(Slice* parts, int first_slice, After after) {
-    const SmemDescriptor tokens(pipeline_.tokens(first_slice));
+  __device__ __forceinline__ void multiply(const Mxfp4Stage<C>& stage, Slice* parts, int first_slice,
+                                           After after) {
+    const SmemDescriptor tokens(stage.place.tokens(first_slice));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) parts[part].fence();
     this->for_each_run([&](auto first, auto is_last) {
@@ -183,9 +188,9 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
       for (int i = 0; i < 4 * kMmasPerSlice; ++i) {
         if (is_spoilt[i % 2]) expanded.weights[i / 4][i % 4] = 0;
       }
-      multiply<1>(&expanded, slice, [] {});
+      multiply<1>(stage, &expanded, slice, [] {});
     }
-    pipeline_.release();
+    stage.place.release();
   }
 
   // A quantizer gives a block of zeros the least scale, which does no harm.
@@ -218,7 +223,7 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
         scales[half] = is_wanted[half] ? scale : 0;
       }
       fence_operands<4>(weights);
-      const SmemDescriptor tokens(pipeline_.tokens(slice) + block * kMmaBytes);
+      const SmemDescriptor tokens(stage.place.tokens(slice) + block * kMmaBytes);
       run_wgmmas<kCount / 2>(
           sums, [&] { wgmma_e4m3<kCount>(sums, weights, tokens.at(kFirst * kSliceBytes), false); });
 #pragma unroll
