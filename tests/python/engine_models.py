@@ -62,7 +62,7 @@ def save(model, folder, recipe=None, skip=()):
     """With our `save_pretrained` if there is a recipe, and else in BF16."""
     if recipe:
         g8.hf.enable(model, recipe, freeze=True, skip=skip)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, checkpoint_format="compressed-tensors" if recipe == "blockwise" else None)
     return str(folder)
 
 

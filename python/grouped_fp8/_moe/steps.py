@@ -9,45 +9,21 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .. import _ops
 from .._arguments import check_like
-from .._formats.gates import as_function
+from .._backends.portable.activation import ActivationGradients
+from .._formats.gates import ActivationOptions, activation_options, as_function
 from .._formats.recipe import stored_recipe
 from .._linear.autograd import linear
 from .._linear.operands import Fp8, Operand, fp8_activation
 from .._ops.autograd import NeedsGrad, check_out_is_not_recorded, guard_export, is_recorded, record
 from .._records import Record
 from .._tensors.tensor import wrap
+from .adapters import Adapter, ends_of_all_rows, unweighted_dtype
 from .arguments import Layer
 from .forward import as_tokens
 from .rows import Picks, RoutedRows, Routing, SortedRows, are_valid, group_of_row
-
-_RANK_ALIGNMENT = 8  # torch's grouped GEMM needs rows of whole 16-byte units
-
-
-class Adapter(NamedTuple):
-    """Adds `lora_b @ lora_a` to a projection's weight. It runs beside the FP8 GEMM, so no weight is rebuilt."""
-
-    is_down: bool
-    lora_a: Tensor  # [G, r, K]
-    lora_b: Tensor  # [G, N, r]
-
-    def product(self, rows: Tensor, offs: Tensor) -> Tensor:
-        dtype = torch.bfloat16 if rows.is_cuda else _unweighted_dtype(rows.dtype)  # on a GPU, others make the host wait
-        padding = -self.lora_a.shape[1] % _RANK_ALIGNMENT
-        lora_a = functional.pad(self.lora_a.to(dtype), (0, 0, 0, padding)).contiguous()
-        lora_b = functional.pad(self.lora_b.to(dtype), (0, padding)).contiguous()
-        # torch leaves rows past the last group unwritten, so that group takes them too.
-        offs = functional.pad(offs[:-1], (0, 1), value=rows.shape[0])
-        reduced = functional.grouped_mm(rows.to(dtype), lora_a.mT, offs=offs)
-        return functional.grouped_mm(reduced, lora_b.mT, offs=offs)
-
-
-def _unweighted_dtype(dtype: torch.dtype) -> torch.dtype:
-    """For values that a routing weight has yet to multiply, which may be too large for float16 until then."""
-    return torch.float32 if dtype == torch.float16 else dtype
 
 
 class _MoveGradients(NamedTuple):
@@ -84,11 +60,15 @@ class _Move(Record):
     rows: Routing
     to_rows: bool
     dtype: torch.dtype
+    is_read: bool = True  # if not, the rows serve only to take a gradient, and nothing is moved
 
     def forward(self, needs_grad: NeedsGrad) -> tuple[Tensor, _MoveBack]:
         source, weights = self.source, self.weights
         needed = (source.dtype if needs_grad(source) else None, source if needs_grad(weights) else None)
-        moved = _moved(source, weights, self.rows, self.to_rows, self.dtype)
+        if self.is_read:
+            moved = _moved(source, weights, self.rows, self.to_rows, self.dtype)
+        else:
+            moved = source.new_zeros(source.shape[1], dtype=self.dtype).expand(self.rows.slot_of_row.shape[0], -1)
         return moved, _MoveBack(self.rows, self.to_rows, weights, *needed)
 
 
@@ -109,7 +89,9 @@ def dispatch(layer: Layer, x: Operand, picks: Picks, is_plain: bool = False) -> 
     recipe, weights = layer.recipe, picks.weights_before
     (data, scale), rows = picks.dispatch(as_tokens(x, recipe), layer.groups, recipe)
     if isinstance(x, Tensor) and (is_plain or is_recorded(x, weights, *layer.ups)):
-        dtype = x.dtype if weights is None else _unweighted_dtype(x.dtype)  # for the rows' gradient
+        dtype = x.dtype if weights is None else unweighted_dtype(x.dtype)  # for the rows' gradient
+        if not is_plain and weights is None and not is_recorded(*layer.ups):
+            return record(_Move(layer.function, x, None, rows, True, dtype, is_read=False)), Fp8(data, scale), rows
         return _move(layer, x, weights, rows, True, dtype), Fp8(data, scale), rows
     stored = stored_recipe(recipe if isinstance(x, Tensor) else x.recipe, recipe.fold)
     return wrap(data, scale, stored), Fp8(data, scale), rows
@@ -123,21 +105,48 @@ def combine(layer: Layer, picks: Tensor, weights: Tensor | None, rows: Routing, 
     return rows.combine(picks, weights, layer.dtype, out)
 
 
-def _adapted(result: Tensor, x: Operand, rows: SortedRows, adapters: Sequence[Adapter]) -> Tensor:
-    for adapter in adapters:
-        result = result + adapter.product(cast(Tensor, x), cast(Tensor, rows.offs)).to(result.dtype)
-    return result
+class _HiddenGradient(NamedTuple):
+    hidden: Tensor
 
 
-def _up(layer: Layer, x: Operand, x_fp8: Fp8 | None, rows: SortedRows, adapters: Sequence[Adapter] = ()) -> Tensor:
-    """The up GEMMs, and the activation."""
+@dataclass
+class _Activation(Record):
+    """A fused activation on bfloat16 rows. The layer's backward kernel gives its result too, each in one pass."""
+
+    function: str
+    hidden: Tensor
+    ends: Tensor
+    inner: int
+    options: ActivationOptions
+
+    def _run(self, grad: Tensor, is_forward: bool) -> ActivationGradients:
+        wanted = (False, not is_forward, is_forward)
+        return ActivationGradients(
+            *_ops.activation_backward(self.hidden, grad, self.ends, *[None] * 6, *wanted, *self.options)
+        )
+
+    def forward(self, needs_grad: NeedsGrad) -> tuple[Tensor, "_Activation"]:
+        return self._run(self.hidden.new_zeros(self.inner).expand(self.hidden.shape[0], -1), True).activated, self
+
+    def backward(self, grad: Tensor) -> _HiddenGradient:
+        return _HiddenGradient(self._run(grad, False).plain)
+
+
+def _up(layer: Layer, x: Operand, x_fp8: Fp8 | None, rows: SortedRows) -> Tensor:
     options = (layer.recipe, layer.gemm_dtype, layer.cache, None, x_fp8)
     halves = [
         linear(layer.function, x, up, rows.offs, rows.sizes, bias, *options)
         for up, bias in zip(layer.ups, layer.up_biases, strict=True)
     ]
-    hidden = _adapted(halves[0] if len(halves) == 1 else torch.cat(halves, -1), x, rows, adapters)
-    del halves
+    return halves[0] if len(halves) == 1 else torch.cat(halves, -1)
+
+
+def _activate(layer: Layer, hidden: Tensor, ends: Tensor | None = None) -> Tensor:
+    if ends is not None and layer.is_fused and hidden.dtype == torch.bfloat16:
+        step = _Activation(layer.function, hidden, ends, layer.inner, activation_options(layer.activation))
+        if is_recorded(hidden):
+            return record(step)
+        return guard_export(layer.function, step.forward(lambda _: False)[0], hidden)
     activated, shape = as_function(layer.activation)(hidden), (*hidden.shape[:-1], layer.inner)
     return check_like(layer.function, "activation's result", activated, shape, hidden.device)
 
@@ -150,24 +159,38 @@ def _down(layer: Layer, activated: Tensor, rows: SortedRows, dtype: torch.dtype,
 
 
 def on_tokens(layer: Layer, x: Operand, picks: Picks, out: Tensor | None, adapters: Sequence[Adapter] = ()) -> Tensor:
-    """`moe`. Adapters need a plain x."""
+    """`moe`. Adapters need a plain x, routing weights that come after the experts, and no `out`."""
     of_up, of_down = [each for each in adapters if not each.is_down], [each for each in adapters if each.is_down]
-    tokens, x_fp8, routed = dispatch(layer, x, picks, is_plain=bool(of_up))
-    rows = SortedRows(routed.offs, None)
-    activated = _up(layer, tokens, x_fp8, rows, of_up)
+    tokens, x_fp8, routed = dispatch(layer, x, picks, is_plain=not all(each.runs_on_tokens(picks) for each in of_up))
+    rows, ends = SortedRows(routed.offs, None), ends_of_all_rows(routed) if adapters else routed.offs
+    hidden = _up(layer, tokens, x_fp8, rows)
+    for adapter in of_up:
+        if adapter.runs_on_tokens(picks):
+            hidden = hidden + adapter.from_tokens(cast(Tensor, x), picks, routed, ends).to(hidden.dtype)
+        else:
+            hidden = hidden + adapter.on_rows(cast(Tensor, tokens), ends).to(hidden.dtype)
     del tokens, x_fp8
-    dtype = layer.gemm_dtype if picks.weight_input else _unweighted_dtype(layer.gemm_dtype)
-    results = _adapted(_down(layer, activated, rows, dtype), activated, rows, of_down)
+    activated = _activate(layer, hidden, ends if adapters else None)
+    del hidden
+    results = _down(
+        layer, activated, rows, layer.gemm_dtype if picks.weight_input else unweighted_dtype(layer.gemm_dtype)
+    )
+    sums = []
+    for adapter in of_down:
+        if adapter.runs_on_tokens(picks):
+            sums.append(adapter.to_tokens(activated, picks, routed, ends).to(layer.dtype))
+        else:
+            results = results + adapter.on_rows(activated, ends).to(results.dtype)
     del activated
-    return combine(layer, results, picks.weights_after, routed, out)
+    return sum(sums, combine(layer, results, picks.weights_after, routed, out))
 
 
 def on_rows(layer: Layer, x: Operand, rows: SortedRows, row_weights: Tensor | None, out: Tensor | None) -> Tensor:
     """`experts`."""
     x_fp8 = fp8_activation(x, layer.recipe, rows.offs, rows.sizes) if len(layer.ups) > 1 else None
     if row_weights is None:
-        return _down(layer, _up(layer, x, x_fp8, rows), rows, layer.dtype, out)
-    results = _down(layer, _up(layer, x, x_fp8, rows), rows, _unweighted_dtype(layer.gemm_dtype))
+        return _down(layer, _activate(layer, _up(layer, x, x_fp8, rows)), rows, layer.dtype, out)
+    results = _down(layer, _activate(layer, _up(layer, x, x_fp8, rows)), rows, unweighted_dtype(layer.gemm_dtype))
     # Each row is a token with one pick, unless it lies outside the groups. Bad groups have made every row NaN.
     extents, own_row = rows.extents(results, layer.recipe), rows.row_of_each_slot(results)
     is_written = (group_of_row(extents, own_row) >= 0) | ~are_valid(extents)

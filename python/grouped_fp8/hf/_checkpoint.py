@@ -1,175 +1,170 @@
-"""A checkpoint's files, and which of their tensors make up each of the model's weights."""
+"""Which of a checkpoint's tensors make up each of a model's weights, and where in that weight each one goes.
+
+Loading and `load_state_dict` both read through this, so whatever loads also updates in place.
+"""
 
 import copy
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
 
-from ._formats import unreadable
+from ._formats import GPT_OSS, readings
+from ._scales import Block, Grid, grid_of, in_dtype
 
-_PLAIN = ("BF16", "F16", "F32", "F64", "torch.bfloat16", "torch.float16", "torch.float32", "torch.float64")
-_FP8 = ("F8_E4M3", "torch.float8_e4m3fn")
-_BYTES = ("U8", "I8", "torch.uint8", "torch.int8")
-_PACKED_SUFFIX = re.compile(r"_(packed|blocks)$")  # compressed-tensors', and gpt-oss's
-# Activations are scaled from their own values, and the key-value cache stays unquantized.
-_UNUSED = re.compile(
-    r"[._](input_(global_)?scale|input_scale_ub|activation_scale|[kvq]_scale|kv_scale|prob_output_scale)$"
-)
-_FOREIGN = re.compile(r"[._](pre_quant_scale|weight_(scale_2|global_scale|packed|g_idx)|qweight|proj_blocks)$")
-# Exporters write one matrix for each expert even in families, such as Llama4, whose own checkpoints do not.
-_PER_EXPERT = re.compile(r"(.*)\.\d+\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+HALVES = ("gate_proj", "up_proj")
+# Exporters write a matrix for each expert even where the family's own checkpoints stack them. 0.1.0 had no number.
+_MATRIX = re.compile(r"(|.*?\.)(?:(\d+)\.)?(gate_up_proj|gate_proj|up_proj|down_proj|w[123])\.weight")
+_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-class Files:
-    """Reads tensors by name, mapped from their files and in the dtypes that they were saved in.
+class Place(NamedTuple):
+    """A part of a weight. None stands for all of its experts, or for gate and up together."""
 
-    If it `has_mxfp4`, each packed weight goes by its plain weight's name, as `[..., N, K / 2]`.
-    """
+    expert: int | None = None
+    half: int | None = None
 
-    def __init__(self, paths: list[str], has_mxfp4: bool) -> None:
-        self._open: dict[str, Any] = {}
-        self._has_mxfp4 = has_mxfp4
-        self.saved_names: dict[str, str] = {}
-        self.paths: dict[str, str] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}
-        for path in paths:
-            file = self._file(path)
-            for saved in file.keys():  # noqa: SIM118
-                entry = file[saved] if isinstance(file, dict) else file.get_slice(saved)
-                shape, dtype = (entry.shape, entry.dtype) if isinstance(file, dict) else _header(entry)
-                key = _PACKED_SUFFIX.sub("", saved) if has_mxfp4 and str(dtype) in _BYTES else saved
-                if key != saved and saved.endswith("_blocks"):
-                    shape = (*shape[:-2], prod(shape[-2:]))
-                self.saved_names[key] = saved
-                self.paths[key], self.shapes[key], self.dtypes[key] = path, tuple(shape), str(dtype)
-            self.close()
-
-    def _file(self, path: str) -> Any:
-        if path not in self._open:
-            is_safetensors = path.endswith(".safetensors")
-            self._open[path] = safe_open(path, "pt") if is_safetensors else torch.load(path, "cpu", mmap=True)
-        return self._open[path]
-
-    def read(self, key: str) -> Tensor:
-        file, saved = self._file(self.paths[key]), self.saved_names[key]
-        return (file[saved] if isinstance(file, dict) else file.get_tensor(saved)).reshape(self.shapes[key])
-
-    def close(self) -> None:
-        """Unmaps the files, so that pages which have been read leave the process."""
-        self._open.clear()
-
-    def is_packed(self, key: str) -> bool:
-        is_weight = self.saved_names[key] != key or self.scale_key(key) is not None
-        return self._has_mxfp4 and self.dtypes[key] in _BYTES and is_weight
-
-    def is_quantized(self, key: str) -> bool:
-        return self.dtypes[key] in _FP8 or self.is_packed(key)
-
-    def is_plain(self, key: str) -> bool:
-        return self.dtypes[key] in _PLAIN
-
-    def scale_key(self, key: str) -> str | None:
-        names = key + "_scale_inv", key + "_scale", key + "_scales", re.sub(r"weight$", "scale", key)
-        return next((name for name in names if name != key and name in self.paths), None)
+    def of(self, tensor: Tensor) -> Tensor:
+        tensor = tensor if self.expert is None else tensor[self.expert]
+        return tensor if self.half is None else tensor.chunk(2, -2)[self.half]
 
 
-def _header(entry: Any) -> tuple[list[int], str]:
-    return entry.get_shape(), entry.get_dtype()
+class Piece(NamedTuple):
+    name: str
+    place: Place
+    data: Tensor | None
+    scale: Tensor | None
+
+
+@dataclass
+class Member:
+    """The keys of one piece, and the pattern of transformers' converter that they match."""
+
+    place: Place
+    pattern: str | None
+    data: str | None = None
+    scale: str | None = None
 
 
 @dataclass
 class Source:
-    """The tensors that make up one of the model's weights, or the few that one converter yields together."""
+    """The tensors of one weight, or of the few that one converter yields together."""
 
     targets: list[str]
-    converter: Any = None
-    per_expert: bool = False
-    parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # gate's before up's
+    converter: Any = None  # if no `Place` can say what it does
+    may_flip: bool = False  # the family has checkpoints of both `[G, N, K]` and `[G, K, N]`
+    members: dict[str, Member] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:
-        return [key for keys in self.parts.values() for key in keys]
+        return [key for member in self.members.values() for key in (member.data, member.scale) if key is not None]
 
-    @property
-    def is_stacked(self) -> bool:
-        """Whether each of its tensors holds all of a layer's experts."""
-        return not self.per_expert and all(len(keys) == 1 for keys in self.parts.values())
+    def pieces(self, read: Callable[[str], Tensor], model: Any, blocks: Sequence[Block]) -> dict[str, list[Piece]]:
+        """Those of each target. `blocks` are the ones that the scales may have."""
+        pieces = []
+        for name, member in self.members.items():
+            data, scale = (None if key is None else read(key) for key in (member.data, member.scale))
+            data = data.flatten(-2) if data is not None and str(member.data).endswith(GPT_OSS.packed) else data
+            pieces.append(Piece(name, member.place, data, scale))
+        return {self.targets[0]: pieces} if self.converter is None else self._converted(pieces, model, blocks)
 
-    def assemble(self, read: Callable[[str], Tensor], model: Any) -> Iterator[tuple[str, Tensor]]:
-        """Yields each target whole or, where the checkpoint allows, an expert at a time as `[1, N, K]`."""
-        if self.per_expert:
-            for expert in zip(*self.parts.values(), strict=False):
-                yield self.targets[0], torch.cat([read(key) for key in expert])[None]
-        elif self.converter is None:
-            yield self.targets[0], read(self.keys[0])
-        else:
-            converter = copy.deepcopy(self.converter)
-            for pattern, keys in self.parts.items():
-                for key in keys:
-                    converter.add_tensor(self.targets[0], key, pattern, read(key))
-            for target, tensor in converter.convert(self.targets[0], model=model, config=model.config).items():
-                yield target, tensor[0] if isinstance(tensor, list) else tensor
+    def _converted(self, pieces: list[Piece], model: Any, blocks: Sequence[Block]) -> dict[str, list[Piece]]:
+        """The converter moves the data's bytes, and then a scale for each row in the same way."""
+        data = {piece.name: piece.data for piece in pieces if piece.data is not None}
+        rows, grid = {}, Grid(blocks[0])
+        for name, _, own, scale in pieces:
+            if scale is not None:
+                shape = (model.get_parameter(self.targets[0]) if own is None else own).shape
+                grid = grid_of(name, scale, shape, blocks, is_joined=len(shape) == 3)
+                rows[name] = grid.by_row(in_dtype(grid.fitted(scale, shape), grid.dtype), shape[-2])
+        tensors, rows = self._convert(data, model), self._convert(rows, model)
+        result = {}
+        for target in tensors or rows:
+            if (scale := rows.get(target)) is not None:
+                has_halves = target.endswith("gate_up_proj") and (len(pieces) > 1 or not grid.block[0])
+                scale = (grid.split_at(scale.shape[-2] // 2) if has_halves else Grid(grid.block)).by_block(scale)
+            result[target] = [Piece(target, Place(), tensors.get(target), scale)]
+        return result
+
+    def _convert(self, tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+        if not tensors:
+            return {}
+        converter, dtype = copy.deepcopy(self.converter), next(iter(tensors.values())).dtype
+        for name, tensor in tensors.items():
+            tensor = tensor.view(torch.uint8) if dtype.itemsize == 1 else tensor
+            converter.add_tensor(self.targets[0], name, self.members[name].pattern, tensor)
+        made = converter.convert(self.targets[0], model=model, config=model.config)
+        made = {target: each[0] if isinstance(each, list) else each for target, each in made.items()}
+        return {target: each.view(dtype) if dtype.itemsize == 1 else each for target, each in made.items()}
 
 
-def _new_source(target: str, converter: Any) -> Source:
-    if converter is None:
-        return Source([target])
-    first, operations = converter.target_patterns[0], converter.operations
-    source = Source([target.replace(first, pattern) for pattern in converter.target_patterns], converter)
-    steps = [(type(operation), getattr(operation, "dim", None)) for operation in operations]
-    source.per_expert = steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-    if target.endswith("_proj") and all(isinstance(operation, Transpose) for operation in operations):
-        source.converter = None  # the experts' order is found from their shapes
-    else:
-        source.parts.update({pattern: [] for pattern in converter.source_patterns})
-    return source
+def only_transposes(conversion: Any) -> bool:
+    """Whether it turns stacked experts, whose order we find from their shapes instead."""
+    turns = all(isinstance(each, loading.Transpose) for each in getattr(conversion, "operations", [None]))
+    return turns and conversion.target_patterns[0].endswith("_proj")
 
 
-def find_sources(files: Files, model: Any, conversions: list[Any]) -> tuple[list[Source], list[str]]:
-    """Follows transformers' own renaming. Also returns the keys of scales that nothing needs."""
-    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
-    scales = {files.scale_key(key) for key in files.paths if files.is_quantized(key)}
-    sources: dict[str, Source] = {}
-    unused = []
-    for key in sorted(files.paths.keys() - scales, key=dot_natural_key):
-        target, pattern = rename_source_key(key, renamings, converters, prefix, state)
-        if target not in state and key in state:
-            target, pattern = key, None
-        if target in state:
-            if target not in sources:
-                sources[target] = _new_source(target, by_pattern.get(pattern))
-            sources[target].parts[pattern or key].append(key)
-        elif _FOREIGN.search(key):
-            raise unreadable(f"the format of {key}")
-        elif _UNUSED.search(key):
-            unused.append(key)
-        elif match := _PER_EXPERT.fullmatch(target):
-            gated = f"{match[1]}.gate_up_proj" in state and match[2] != "down_proj"
-            if (target := f"{match[1]}.{'gate_up_proj' if gated else match[2]}") not in state:
+class Names:
+    """Follows transformers' conversions from a checkpoint's names to a module's own."""
+
+    def __init__(self, root: nn.Module, conversions: Sequence[Any] = ()) -> None:
+        self.renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+        self.converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+        self.by_pattern = {pattern: each for each in self.converters for pattern in each.source_patterns}
+        self.prefix = getattr(root, "base_model_prefix", None)
+        self.weights: dict[str, Tensor] = {}
+        for path, module in root.named_modules(remove_duplicate=False):
+            scales = module.fp8_names()[1::2] if hasattr(module, "fp8_storage") else ()
+            own = (*module._parameters.items(), *module._buffers.items())
+            self.weights |= {f"{path}.{name}".lstrip("."): each for name, each in own if name not in scales}
+
+    def renamed(self, key: str) -> str:
+        return loading.rename_source_key(key, self.renamings, [])[0]
+
+    def _locate(self, name: str, is_state: bool) -> tuple[Source, Member] | None:
+        target, pattern = loading.rename_source_key(name, self.renamings, self.converters, self.prefix, self.weights)
+        converter = self.by_pattern.get(pattern)
+        if self.weights.get(name) is not None and (is_state or target not in self.weights):
+            return Source([name], may_flip=only_transposes(converter)), Member(Place(), None)
+        if self.weights.get(target) is None:
+            return self._locate_matrix(target)
+        if converter is None or only_transposes(converter):
+            return Source([target], may_flip=converter is not None), Member(Place(), None)
+        steps = [(type(each), getattr(each, "dim", None)) for each in converter.operations]
+        stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
+        if steps == [stack] or (steps in ([stack, join], [join]) and target.endswith("gate_up_proj")):
+            expert = int(re.findall(r"\.(\d+)\.", name)[-1]) if stack in steps else None
+            half = converter.source_patterns.index(pattern) if join in steps else None
+            return Source([target]), Member(Place(expert, half), pattern)
+        targets = [target.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+        return Source(targets, converter), Member(Place(), pattern)
+
+    def _locate_matrix(self, name: str) -> tuple[Source, Member] | None:
+        if match := _MATRIX.fullmatch(name):
+            role, expert = _ROLES.get(match[3], match[3]), int(match[2]) if match[2] else None
+            for projection, half in [(role, None), *([("gate_up_proj", HALVES.index(role))] if role in HALVES else [])]:
+                target = loading.rename_source_key(match[1] + projection, [], [], self.prefix, self.weights)[0]
+                if target in self.weights:
+                    return Source([target]), Member(Place(expert, half), None)
+        return None
+
+    def sort(self, keys: Iterable[str], is_state: bool = False) -> tuple[dict[str, Source], list[str]]:
+        """The sources by their first targets, and the keys left over. In a state, the module's own names come first."""
+        sources: dict[str, Source] = {}
+        others = []
+        for key in sorted(keys, key=loading.dot_natural_key):
+            found = [
+                (name, is_scale, *each) for name, is_scale in readings(key) if (each := self._locate(name, is_state))
+            ]
+            if not found:
+                others.append(key)
                 continue
-            if match[3] == "bias":
-                raise unreadable(f"a bias for each expert apart ({key})")
-            roles = ("gate_proj", "up_proj") if gated else (match[2],)
-            source = sources.setdefault(target, Source([target], per_expert=True, parts={role: [] for role in roles}))
-            source.parts[match[2]].append(key)
-    return list(sources.values()), unused
+            # A converter that dequantizes claims the scales as well, which we keep.
+            name, is_scale, source, member = [each for each in found if each[2].targets == found[0][2].targets][-1]
+            member = sources.setdefault(source.targets[0], source).members.setdefault(name, member)
+            setattr(member, "scale" if is_scale else "data", key)
+        return sources, others

@@ -1,49 +1,27 @@
-"""Converts a model that is already built, and converts it back."""
+"""Converts a model that is already built."""
 
 import copy
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear, FbgemmFp8Llama4TextExperts
+from transformers import PreTrainedConfig
+from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
-from transformers.integrations.moe import _default_apply_gate
-from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from .. import GroupedLinear, Recipe, RecipeName
+from .._formats.recipe import FP8, as_recipe
 from . import _frozen, _layers
-from ._forward import dense_forward, experts_forward, llama4_forward
+from ._convert import BACKEND, find_activation, set_forward, switch_on, switch_on_llama4
+from ._forward import dense_forward
 from ._frozen import Frozen
-from ._layers import Activation, Enabled, Storage, projections, recipe_of, storage_of, unwrapped_name
-from ._probe import own_gate, probe
-from ._quantizer import attach, detach
-from ._scales import FP8, Grid, recipe_for, stored_block
-from ._settings import gate_settings
+from ._hooks import attach
+from ._layers import Enabled, Storage, owner_of, projections, recipe_of, storage_of, unwrapped_name
+from ._quantizer import GroupedFp8Config, Quantizer
+from ._scales import Grid, recipe_for, stored_block
 from ._shards import is_sharded, local, shard_scale, whole
-
-BACKEND = "grouped_fp8"
-
-
-def _forward_slot(module: nn.Module) -> tuple[Any, str]:
-    """Where the module's forward is called from. accelerate and tensor parallelism wrap the one that they found."""
-    owner, name = module, "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    while "original_forward" in (names := getattr(getattr(getattr(owner, name), "__code__", 0), "co_freevars", ())):
-        owner, name = getattr(owner, name).__closure__[names.index("original_forward")], "cell_contents"
-    return owner, name
-
-
-def _set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
-    """None goes back to the class's."""
-    owner, name = _forward_slot(module)
-    if forward is None and name == "forward":
-        vars(module).pop("forward", None)
-    else:
-        setattr(owner, name, module.__class__.forward.__get__(module) if forward is None else partial(forward, module))
 
 
 def _check_scales_were_loaded(name: str, experts: Any) -> None:
@@ -92,11 +70,6 @@ def _check_convertible(name: str, experts: Any, recipe: Recipe, freeze: bool, is
             raise ValueError("hf.enable: FSDP already manages these experts; freeze before sharding")
 
 
-def _owner(model: nn.Module) -> Any:
-    """The transformers model, from under wrappers such as PEFT's. None for a part of one."""
-    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-
-
 def _unshare_config(model: nn.Module, owner: Any) -> None:
     """Gives the model a copy of its config, because other models may have been built on the same object."""
     copies: dict[int, Any] = {}
@@ -111,64 +84,12 @@ def _unshare_config(model: nn.Module, owner: Any) -> None:
 
 def _families(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """The module that each of transformers' `FP8Experts` replaced, which knows its family's gate and norms."""
-    if (owner := _owner(model)) is None or not any(isinstance(module, FP8Experts) for module in owner.modules()):
+    if (owner := owner_of(model)) is None or not any(isinstance(module, FP8Experts) for module in owner.modules()):
         return {}
     with torch.device("meta"):
         originals = dict(owner.__class__(copy.deepcopy(owner.config)).named_modules())
     replaced = {unwrapped_name(name): each for name, each in owner.named_modules() if isinstance(each, FP8Experts)}
     return {module: originals[name] for name, module in replaced.items() if name in originals}
-
-
-def _has_own_gate(family: Any) -> bool:
-    return getattr(type(family), "_apply_gate", _default_apply_gate) is not _default_apply_gate
-
-
-def find_activation(function: str, experts: Any, family: Any = None) -> Activation | None:
-    """Also checks that we can compute the rest of the layer."""
-    storage = storage_of(experts)
-    down = experts.down_proj.weight if isinstance(experts.down_proj, GroupedLinear) else experts.down_proj
-    is_flipped = storage.holds_transposed if storage else _layers.is_transposed(experts) and down is experts.down_proj
-    shape = down.mT.shape if is_flipped else down.shape
-    shape = storage.grid("down_proj").value_shape(shape) if storage else shape
-    if not isinstance(experts, FP8Experts | FbgemmFp8Llama4TextExperts):
-        return probe(function, experts, shape, check_forward=True)
-
-    # transformers' FP8 modules run only on their own kernels, and stand in for every family with one gate.
-    if family is None and getattr(getattr(experts, "config", None), "swiglu_limits", None) and experts.limit is None:
-        raise ValueError(f"{function}: this layer lost its family's clamp when it was loaded; pass the whole model")
-    if getattr(family, "has_post_expert_norm", False) and not getattr(experts, "has_post_expert_norm", False):
-        raise ValueError(f"{function}: transformers dropped this family's expert norm; load with hf.from_pretrained")
-    if not _has_own_gate(family):
-        return probe(function, experts, shape, check_forward=False)
-    activation = probe(function, family, shape, check_forward=True)
-    for name in projections(family):
-        delattr(family, name)
-    return activation or partial(own_gate, family)
-
-
-def switch_on(
-    experts: Any, recipe: Recipe, activation: Activation | None, share_config: bool, family: Any = None
-) -> None:
-    """Unless `share_config`, the layer gets a config of its own, so that no other layer changes with it."""
-    config, before = getattr(experts, "config", None), getattr(experts, "fp8_enabled", None)
-    experts.fp8_recipe = recipe
-    if before is None:
-        experts.fp8_enabled = Enabled(activation, config, getattr(config, "_experts_implementation", None))
-    else:
-        experts.fp8_enabled = Enabled(activation, before.config, before.implementation)
-    if not getattr(getattr(experts, "fp8_gate", None), "is_borrowed", False):  # a new probe would miss a change too
-        experts.fp8_gate = gate_settings(experts, _has_own_gate(family))
-    if not _layers.has_backends(experts) and (not isinstance(experts, Frozen) or "forward" in vars(experts)):
-        _set_forward(experts, experts_forward)
-    if config is not None and (not share_config or isinstance(experts, Frozen)):
-        experts.config = copy.copy(config)
-        experts.config._experts_implementation_internal = BACKEND
-
-
-def switch_on_llama4(model: nn.Module) -> None:
-    for block in model.modules():
-        if isinstance(block, Llama4TextMoe) and any(hasattr(each, "fp8_enabled") for each in block.experts.modules()):
-            _set_forward(block, llama4_forward)
 
 
 def _adopt(module: Any, storage: Storage, recipe: Recipe) -> None:
@@ -196,7 +117,7 @@ def enable(
     checkpoint keeps its own weights and scales, its dense FP8 layers are served too, and what it left unquantized
     stays so. `skip` holds glob patterns of module names to leave as they are.
     """
-    recipe = _layers.as_recipe("hf.enable", recipe)
+    recipe = as_recipe("hf.enable", recipe)
     if not isinstance(model, nn.Module):
         raise TypeError(f"hf.enable: model must be a torch.nn.Module, got {type(model).__name__}")
     found, skipped = _layers.find_experts("hf.enable", model), _layers.skipped_names("hf.enable", model, skip)
@@ -219,7 +140,12 @@ def enable(
     families = _families(model)
     activations = {experts: find_activation("hf.enable", experts, families.get(experts)) for experts in stored}
 
-    owner = _owner(model)
+    frozen = {*linears, *(experts for experts, storage in stored.items() if freeze or storage)}
+    for wrapper in model.modules():  # adapters that were added first
+        for name, child in wrapper.named_children():
+            _frozen.on_wrapping(wrapper, name, child, frozen.__contains__)
+
+    owner = owner_of(model)
     # A model with no head may be the inside of one, and must go on sharing that one's config.
     has_head = owner is not None and owner.base_model is not owner
     is_whole_model = has_head and len(stored) == len(found)
@@ -232,61 +158,16 @@ def enable(
             _frozen.freeze(experts, recipe)
         own_recipe = recipe if storage is None else recipe_for(storage.block, recipe)
         switch_on(experts, own_recipe, activations[experts], is_whole_model, families.get(experts))
+    for name, experts in layers.items() if freeze else ():
+        if (other := _layers.tied_to(model, name)) in layers and isinstance(experts, Frozen):
+            _frozen.tie(model, name, other)
     for experts in stored if is_whole_model else ():
         if experts.fp8_enabled.config is not None:
             experts.fp8_enabled.config._experts_implementation_internal = BACKEND
     for linear, storage in linears.items():
         _adopt(linear, storage, recipe)
-        if "forward" in vars(linear):
-            _set_forward(linear, dense_forward)
+        set_forward(linear, dense_forward)
     switch_on_llama4(model)
     if owner is not None:
-        attach(owner)
-    if (lora := sys.modules.get(f"{__package__}._lora")) is not None:
-        lora.convert_adapters(model)
+        attach(owner, Quantizer(GroupedFp8Config(recipe)))
     return len(stored)
-
-
-def disable(model: nn.Module) -> int:
-    """Undoes `enable` or `from_pretrained`, dequantizing frozen weights. Returns how many layers of experts changed."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"hf.disable: model must be a torch.nn.Module, got {type(model).__name__}")
-    modules: list[Any] = [module for module in model.modules() if hasattr(module, "fp8_recipe")]
-    for module in modules:
-        is_held = getattr(module, "_is_fsdp_managed_module", False) or getattr(
-            getattr(module, "_hf_hook", None), "offload", False
-        )
-        if is_held and isinstance(module, Frozen) and module.fp8_storage.is_ours:
-            raise ValueError("hf.disable: cannot dequantize weights that are offloaded or that FSDP manages")
-    for block in model.modules():
-        if isinstance(block, Llama4TextMoe) and any(each in modules for each in block.experts.modules()):
-            _set_forward(block, None)
-    owner = _owner(model)
-    dtype = next((each.dtype for each in model.parameters() if each.element_size() > 1), torch.get_default_dtype())
-    if owner is not None:
-        detach(owner)
-    for module in modules:
-        _switch_off(module, dtype, is_whole_model=owner is not None)
-    return sum(_layers.is_experts(module) for module in modules)
-
-
-def _switch_off(module: Any, dtype: torch.dtype, is_whole_model: bool) -> None:
-    if isinstance(module, Frozen):
-        _frozen.thaw(module)
-    for name in projections(module):
-        if isinstance(layer := getattr(module, name), GroupedLinear):  # as 0.1.0 froze it
-            frozen: Any = layer.operand()
-            values = frozen.dequantize(dtype)
-            delattr(module, name)
-            setattr(module, name, nn.Parameter(values.mT.contiguous() if _layers.is_transposed(module) else values))
-    if "forward" in vars(module):
-        _set_forward(module, None)
-    for name in ("fp8_recipe", "fp8_gate", "fp8_activation"):
-        vars(module).pop(name, None)
-    enabled = vars(module).pop("fp8_enabled", None) or Enabled(None, getattr(module, "config", None), None)
-    if enabled.config is not None:
-        # One layer alone must not switch off the others that share its config.
-        is_shared = not is_whole_model and enabled.config._experts_implementation == BACKEND
-        module.config = copy.copy(enabled.config) if is_shared else enabled.config
-        before = enabled.implementation
-        module.config._experts_implementation_internal = "eager" if before in (None, BACKEND) else before

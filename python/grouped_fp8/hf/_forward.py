@@ -10,8 +10,9 @@ from torch import Tensor
 from .. import GroupedLinear, QuantizedTensor, grouped_linear, moe
 from .._linear.frozen_weight import unguarded
 from .._moe.functions import adapted_moe
-from ._layers import Activation, Storage, as_stored, is_transposed, projections, recipe_of, storage_of
-from ._probe import as_function, own_gate, probe
+from ._generation import decoding_cache
+from ._layers import Activation, Storage, as_stored, base_layer, is_transposed, projections, recipe_of, storage_of
+from ._probe import own_gate, probe
 from ._scales import recipe_for, wrap
 from ._settings import gate_settings
 from ._shards import enter_partial_sum, is_sharded, local_parameters, resident, sum_over_ranks
@@ -34,9 +35,8 @@ def fp8_parts(module: Any, name: str, storage: Storage) -> tuple[Tensor, Tensor]
             scale = scale.to(torch.uint8)
         elif scale.dtype != torch.float32:
             raise RuntimeError(
-                f"grouped_fp8.hf: {name} was cast from FP8 to {data.dtype}, which rounded its scales. Under FSDP2's "
-                "mixed precision, pass the parameters whose names hold '_scale' as ignored_params, or set no "
-                "param_dtype"
+                f"grouped_fp8.hf: {name} was cast from FP8 to {data.dtype}, which rounded its scales; keep the "
+                "parameters whose names hold '_scale' out of the cast"
             )
         data = data.to(grid.data_dtype)
     return as_stored(data, scale, name, storage)
@@ -91,7 +91,9 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     adapters, has_norm = getattr(experts, "fp8_adapters", ()), getattr(experts, "has_post_expert_norm", False)
     layer: Callable[..., Tensor] = moe
     if adapters:
-        layer, options["activation"] = partial(adapted_moe, adapters), as_function(experts, options["activation"])
+        layer = partial(adapted_moe, adapters)
+    elif storage is None:
+        options["cache"] = decoding_cache(experts)
     if not has_norm:
         return layer(x, w_up, down, ids, weights, **options)
 
@@ -107,9 +109,10 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
 def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """Runs each token through its own experts, where the original runs it through all of them."""
     x = hidden_states.reshape(-1, block.hidden_dim)
-    base = block.experts.get_base_layer() if hasattr(block.experts, "get_base_layer") else block.experts
+    base = base_layer(block.experts)
     weight = base._parameters.get("down_proj")
-    by_expert = is_sharded(weight) and weight.placements[-1].is_shard(0)
+    # Experts that are a unit of FSDP2 are gathered when they are called.
+    by_expert = is_sharded(weight) and weight.placements[-1].is_shard(0) and not hasattr(base, "unshard")
     # transformers' expert-parallel wrapper of the router expects other outputs than Llama4's, so it is bypassed.
     scores, logits = type(block.router).forward(block.router, x) if by_expert else block.router(x)
     ids = logits.topk(block.top_k, dim=1).indices
@@ -123,13 +126,6 @@ def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     else:
         routed = block.experts(rows, ids, ones)  # called as a module, so that its hooks run
     return block.shared_expert(x) + routed.unflatten(0, (-1, block.top_k)).sum(1), logits
-
-
-def released_llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """0.1.0 replaced the block's forward alone."""
-    if "forward" not in vars(block.experts):
-        block.experts.forward = partial(experts_forward, block.experts)
-    return llama4_forward(block, hidden_states)
 
 
 def dense_forward(linear: Any, input: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.fbgemm_fp8 import FbgemmFp8Llama4TextExperts
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from .. import Gate, Recipe, RecipeName
-from ._scales import BLOCKS, FP8, FP8_BLOCKS, Block, Grid
+from .. import Gate, Recipe
+from .._formats.recipe import FP8
+from ._scales import BLOCKS, FP8_BLOCKS, Block, Grid
 
 Activation = Gate | str | Callable[[Tensor], Tensor]
 DEFAULT_RECIPE = Recipe("rowwise")
@@ -27,7 +29,7 @@ class Storage:
     dtype: torch.dtype  # of the values that the weights stand for
     apart: bool = False  # gate and up have blocks of their own
     transposed: bool = False  # the model's own weights are [G, K, N]
-    from_checkpoint: bool = False
+    from_checkpoint: bool = False  # they came quantized
     # transformers' own FP8 modules keep the checkpoint's names and order. Ours always hold [G, N, K].
     is_ours: bool = True
     suffix: str = "_scale"
@@ -115,25 +117,44 @@ def as_stored(data: Tensor, scale: Tensor, name: str, storage: Storage) -> tuple
     if storage.is_ours:
         return data, scale
     data = data.mT if storage.transposed else data
-    fitted = storage.grid(name).fit(scale, data.shape, storage.transposed)
-    if fitted is None:
+    grid = storage.grid(name)
+    if not grid.fits(scale, data.shape, storage.transposed):
         raise ValueError(
-            f"grouped_fp8.hf: the scale of {name} {list(data.shape)} must have shape "
-            f"{list(storage.grid(name).shape(data.shape))}, got {list(scale.shape)}; load with hf.from_pretrained"
+            f"grouped_fp8.hf: the scale of {name} {list(data.shape)} must have shape {list(grid.shape(data.shape))}, "
+            f"got {list(scale.shape)}; load with hf.from_pretrained"
         )
-    return data, fitted
+    return data, grid.fitted(scale, data.shape, storage.transposed)
 
 
 def recipe_of(module: nn.Module) -> Recipe:
     return getattr(module, "fp8_recipe", DEFAULT_RECIPE)
 
 
-def as_recipe(function: str, recipe: Recipe | RecipeName) -> Recipe:
-    if not isinstance(recipe, Recipe | str):
-        raise TypeError(f"{function}: recipe must be a name or a Recipe, got {type(recipe).__name__}")
-    if (isinstance(recipe, str) and recipe not in BLOCKS) or (isinstance(recipe, Recipe) and recipe.name not in BLOCKS):
-        raise ValueError(f"{function}: recipe must be one of {tuple(BLOCKS)}, got {recipe!r}")
-    return Recipe(recipe) if isinstance(recipe, str) else recipe
+def owner_of(model: nn.Module) -> Any:
+    """The transformers model, from under wrappers such as PEFT's. None for a part of one."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def tied_to(model: Any, name: str) -> str | None:
+    """The experts whose weights those at `name` share, as an encoder may its decoder's."""
+    key = getattr(model, "all_tied_weights_keys", {}).get(name + ".down_proj")
+    return key and key.removesuffix(".down_proj")
+
+
+def present_dtype(model: PreTrainedModel) -> torch.dtype | None:
+    """That of the plain weights. A cast through their `.data`, as PEFT makes, tells no frozen module."""
+    plain = (each for name, each in model.named_parameters() if "_scale" not in name and "lora_" not in name)
+    return next((each.dtype for each in plain if each.is_floating_point() and each.element_size() > 1), None)
+
+
+def base_layer(module: Any) -> Any:
+    """From under PEFT's layers."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
+
+
+def holder(root: nn.Module, key: str) -> tuple[Any, str]:
+    path, _, name = key.rpartition(".")
+    return root.get_submodule(path), name
 
 
 def unwrapped_name(name: str) -> str:

@@ -1,27 +1,42 @@
 """PEFT's LoRA layers for FP8 weights. The stock ones add to a weight's stored values, which ignores its scales."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import peft
 import torch
-from peft.tuners import lora
+from packaging.version import Version
+from peft.tuners import lora, oft
 from peft.tuners.tuners_utils import check_adapters_to_merge
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._moe.steps import Adapter
+from .._formats.recipe import FP8
+from .._moe.adapters import Adapter
 from ._forward import fp8_parts
 from ._layers import Storage, plain_shape, recipe_of
-from ._scales import FP8, Grid, dequantize, in_dtype, quantize, recipe_for, spread
+from ._scales import Grid, dequantize, in_dtype, quantize, recipe_for, spread
 from ._shards import is_sharded
+from ._state import storage_for
+
+if Version(peft.__version__).release < (0, 22):
+    raise ImportError(f"grouped_fp8.hf: adapters on frozen weights need peft 0.22 or later, got {peft.__version__}")
 
 _PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")  # the others read or rewrite the base weight
-_stock_dispatch = lora.model.dispatch_default
+
+
+def _weight_name(layer: Any) -> str:
+    return getattr(layer, "parameter_name", "weight")
 
 
 def _storage(layer: Any) -> Storage | None:
-    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
-    return getattr(base, "fp8_storage", None)
+    return storage_for(layer.get_base_layer(), _weight_name(layer))
+
+
+def _checksum(*tensors: Tensor) -> int:
+    copies = (torch.empty(each.numel(), dtype=each.dtype).copy_(each.flatten()) for each in tensors)
+    return zlib.crc32(torch.cat([each.view(torch.uint8) for each in copies]).numpy().data)
 
 
 def _round_at_random(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -32,13 +47,20 @@ def _round_at_random(values: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class _OnFp8:
-    """Merging, for both kinds of layer. After `hf.disable` they behave as the stock ones.
+    """Checks and merging, for both kinds of layer. After `hf.disable` they behave as the stock ones.
 
     A subclass's `_deltas` yields the update of each of its matrices, `[N, K]`.
     """
 
-    def _fp8_name(self) -> str:
-        return getattr(self, "parameter_name", "weight")
+    def update_layer(self: Any, *args: Any, config: Any, **kwargs: Any) -> None:
+        is_dense_parameter = getattr(self, "parameter_name", None) == "weight"
+        if _storage(self) and (config.init_lora_weights not in _PLAIN_INITS or config.lora_bias or is_dense_parameter):
+            raise ValueError(
+                f"grouped_fp8.hf: on FP8 weights, LoRA takes init_lora_weights from {_PLAIN_INITS}, no lora_bias, and "
+                f"dense layers as target_modules; got init_lora_weights={config.init_lora_weights!r}, "
+                f"lora_bias={config.lora_bias} and target_parameters={config.target_parameters}"
+            )
+        super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
 
     @torch.no_grad()
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
@@ -47,7 +69,7 @@ class _OnFp8:
         adapters = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
         if not adapters:
             return
-        base, name = self.get_base_layer(), self._fp8_name()
+        base, name = self.get_base_layer(), _weight_name(self)
         if is_sharded(getattr(base, name)) or getattr(base, name).is_meta:
             raise ValueError(f"grouped_fp8.hf: cannot merge into {name} while it is sharded or offloaded")
         if storage.grid(name).is_packed:
@@ -59,27 +81,37 @@ class _OnFp8:
         if safe_merge and not all(factor.isfinite().all() for factor in factors):
             raise ValueError(f"grouped_fp8.hf: cannot merge {adapters}, whose weights are not finite")
         stored, grid = fp8_parts(base, name, storage), storage.grid(name)
-        before = [tensor.to("cpu", copy=True) for tensor in stored]
+        if not self.merged:  # subtracting again would not give these bits back
+            self._unmerged = [tensor.to("cpu", copy=True) for tensor in stored]
+        elif vars(self).get("_merged_checksum") != _checksum(*stored):
+            self._unmerged = None
         self._add(*(each if each.ndim == 3 else each[None] for each in stored), grid, adapters)
-        self.__dict__.setdefault("_unmerged", before)  # subtracting again would not give these bits back
+        self._merged_checksum = _checksum(*stored)
         self.merged_adapters.extend(adapters)
 
     def _add(self: Any, data: Tensor, scale: Tensor, grid: Grid, adapters: list[str]) -> None:
         recipe = recipe_for(grid.block, recipe_of(self.get_base_layer()))
-        generator = torch.Generator(data.device).manual_seed(0)
+        generator = torch.Generator(data.device)
         for matrix, matrix_scale, delta in zip(data, scale, self._deltas(adapters), strict=True):
             values = dequantize(matrix, matrix_scale, grid, torch.float32) + delta
+            # Ranks draw the same noise, but each merge draws its own, so that errors do not pile up in one direction.
+            generator.manual_seed(_checksum(values[0]))
             matrix_scale.copy_(in_dtype(quantize(values, recipe, grid)[1], scale.dtype))
             matrix.copy_(_round_at_random(values / spread(matrix_scale, values.shape, grid), generator))
 
     @torch.no_grad()
     def unmerge(self: Any) -> None:
-        before, storage = self.__dict__.pop("_unmerged", None), _storage(self)
-        if storage is None or not self.merged:
+        if (storage := _storage(self)) is None or not self.merged:
+            vars(self).pop("_unmerged", None)
             return super().unmerge()  # type: ignore[misc]
-        if before is None:
-            raise ValueError("grouped_fp8.hf: cannot unmerge an adapter that was merged before the weights were frozen")
-        for tensor, old in zip(fp8_parts(self.get_base_layer(), self._fp8_name(), storage), before, strict=True):
+        stored = fp8_parts(self.get_base_layer(), _weight_name(self), storage)
+        checksum = _checksum(*stored)
+        if vars(self).get("_unmerged") is None or vars(self).get("_merged_checksum", checksum) != checksum:
+            raise ValueError(
+                f"grouped_fp8.hf: cannot unmerge from {_weight_name(self)}, which was loaded or frozen after the "
+                "merge; call unload(), and add the adapter again"
+            )
+        for tensor, old in zip(stored, vars(self).pop("_unmerged"), strict=True):
             tensor.copy_(old)
         self.merged_adapters.clear()
 
@@ -123,10 +155,6 @@ class ParamWrapper(_OnFp8, lora.ParamWrapper):  # PEFT recognizes this class by 
 
 
 class Linear(_OnFp8, lora.Linear):
-    def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[torch.device, torch.dtype]:
-        device, dtype = super()._get_base_layer_device_and_dtype(base_layer)
-        return device, dtype if (storage := _storage(self)) is None else storage.dtype
-
     def _deltas(self, adapters: list[str]) -> Iterator[Tensor]:
         yield torch.stack([self.get_delta_weight(adapter).float() for adapter in adapters]).sum(0)
 
@@ -137,33 +165,26 @@ class Linear(_OnFp8, lora.Linear):
         return variant
 
 
-def _is_fp8_target(target: nn.Module, parameter_name: str | None) -> bool:
-    base: Any = target.get_base_layer() if hasattr(target, "get_base_layer") else target  # type: ignore[operator]
-    return _storage(base) is not None and (parameter_name or "weight") in base.fp8_names()
+class OftLinear(oft.Linear):
+    """It turns a layer's input, so it trains as it is."""
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if _storage(self) is not None:
+            raise ValueError("grouped_fp8.hf: cannot merge OFT into an FP8 layer; call hf.disable first")
+        super().merge(*args, **kwargs)
 
 
-def _dispatch(target: Any, adapter_name: str, config: Any, parameter_name: str | None = None, **kwargs: Any) -> Any:
-    if not _is_fp8_target(target, parameter_name):
-        return _stock_dispatch(target, adapter_name, config=config, parameter_name=parameter_name, **kwargs)
-    if config.init_lora_weights not in _PLAIN_INITS or config.lora_bias or parameter_name == "weight":
+_LAYERS = {lora.ParamWrapper: ParamWrapper, lora.Linear: Linear, oft.Linear: OftLinear}
+for _ours in _LAYERS.values():
+    _ours.__module__ = str(__package__)  # for pickles
+
+
+def adapt(layer: Any) -> None:
+    """Makes one of PEFT's layers, around frozen weights, one of ours."""
+    if type(layer) in _LAYERS:
+        layer.__class__ = _LAYERS[type(layer)]
+    elif type(layer) not in _LAYERS.values():
         raise ValueError(
-            f"grouped_fp8.hf: on FP8 weights, LoRA takes init_lora_weights from {_PLAIN_INITS}, no lora_bias, and "
-            f"dense layers as target_modules; got init_lora_weights={config.init_lora_weights!r}, "
-            f"lora_bias={config.lora_bias} and target parameter {parameter_name!r}"
+            f"grouped_fp8.hf: frozen FP8 weights take LoRA or OFT, and cannot learn as modules_to_save; got "
+            f"{type(layer).__module__}.{type(layer).__name__}. Call hf.disable on that module first"
         )
-    if parameter_name is None:
-        return Linear(target, adapter_name, config=config, **kwargs)
-    return ParamWrapper(target, adapter_name, parameter_name=parameter_name, config=config, **kwargs)
-
-
-def register() -> None:
-    """PEFT lists its quantized layers in a function's body, so ours go in front of its last choice."""
-    lora.model.dispatch_default = _dispatch
-
-
-def convert_adapters(model: nn.Module) -> None:
-    """For adapters that were added before the weights were frozen."""
-    for module in model.modules():
-        ours: Any = {lora.ParamWrapper: ParamWrapper, lora.Linear: Linear}.get(type(module))
-        if ours is not None and _is_fp8_target(module, getattr(module, "parameter_name", None)):
-            module.__class__ = ours

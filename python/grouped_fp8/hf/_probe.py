@@ -1,26 +1,20 @@
 """Finds what a module of experts computes by running it, so that a feature we do not know is never dropped."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import Gate
+from .._formats.gates import GateFunction, as_function
 from ._layers import LLAMA4_EXPERTS, Activation, has_backends, is_transposed, projections
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
-_UNGATED = {name: _FUNCTIONS[name] for name in ("silu", "gelu", "relu")} | {"relu2": lambda x: x.relu().square()}
 _NARROW = 16  # the probe's intermediate size
 _MAGNITUDES = (0.1, 1.0, 4.0, 30.0, 1000.0)  # of its tokens; clamps and soft caps show only on large ones
 
@@ -34,35 +28,19 @@ def own_gate(experts: Any, hidden: Tensor) -> Tensor:
     return experts.act_fn(gate) * up
 
 
-def _gate_values(gate: Gate, hidden: Tensor) -> Tensor:
-    g, up = (hidden[:, ::2], hidden[:, 1::2]) if gate.interleaved else hidden.chunk(2, -1)
-    if gate.limit is not None:
-        g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-    activated = g * (gate.alpha * g).sigmoid() if gate.function == "silu" else _FUNCTIONS[gate.function](g)
-    return activated * (up + gate.up_bias)
-
-
-def as_function(experts: Any, activation: Activation) -> Callable[[Tensor], Tensor]:
-    if isinstance(activation, Gate):
-        return partial(_gate_values, activation)
-    return partial(own_gate, experts) if isinstance(activation, str) else activation
-
-
-def _candidates(experts: Any) -> Iterator[tuple[Activation, Callable[[Tensor], Tensor]]]:
+def _candidates(experts: Any) -> Iterator[Activation]:
     if not getattr(experts, "has_gate", True):
-        yield from _UNGATED.items()
+        yield from ("silu", "gelu", "relu", "relu2")
         return
 
     def numbers(word: str) -> list[float]:
         values = [value for key, value in vars(experts).items() if word in key and type(value) in (int, float)]
         return [float(value) for value in values if 0 < value < torch.inf]
 
-    functions: list[tuple[Any, float]] = [(name, 1.0) for name in _FUNCTIONS] + [
-        ("silu", alpha) for alpha in numbers("alpha")
-    ]
+    functions: list[tuple[Any, float]] = [(name, 1.0) for name in get_args(GateFunction)]
+    functions += [("silu", alpha) for alpha in numbers("alpha")]
     for (name, alpha), limit, bias, mixed in product(functions, [None, *numbers("limit")], (0.0, 1.0), (False, True)):
-        gate = Gate(name, alpha=alpha, limit=limit, up_bias=bias, interleaved=mixed)
-        yield gate, partial(_gate_values, gate)
+        yield Gate(name, alpha=alpha, limit=limit, up_bias=bias, interleaved=mixed)
 
 
 def _random_twin(module: nn.Module, generator: torch.Generator, without: tuple[str, ...] = ()) -> Any:
@@ -72,7 +50,7 @@ def _random_twin(module: nn.Module, generator: torch.Generator, without: tuple[s
     twin.__dict__.update(vars(module) | vars(nn.Module()))
     for wrapper in ("forward", "_old_forward", "_hf_hook", "fp8_enabled"):
         twin.__dict__.pop(wrapper, None)
-    for name, tensor in (module._parameters | module._buffers).items():
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and name in without:
             continue
         if tensor is not None and name in module._parameters:
@@ -121,8 +99,9 @@ def _fused_activation(twin: Any, generator: torch.Generator) -> Activation | Non
     steps = torch.cat([torch.linspace(0, 8, 33), torch.logspace(1, 5, 9)]).float()
     hidden = torch.cat([steps, -steps])[torch.randint(2 * len(steps), (64, 2 * _NARROW), generator=generator)]
     expected = own_gate(twin, hidden)
-    for activation, values in _candidates(twin):
-        if (result := values(hidden)).shape == expected.shape and result.allclose(expected, rtol=1e-4, atol=2e-5):
+    for activation in _candidates(twin):
+        result = as_function(activation)(hidden)
+        if result.shape == expected.shape and result.allclose(expected, rtol=1e-4, atol=2e-5):
             return activation
     return None
 
@@ -139,7 +118,8 @@ def probe(function: str, experts: Any, shape: Sequence[int], check_forward: bool
     """
     groups, hidden, inner = shape
     generator = torch.Generator().manual_seed(0)
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+    # Inside a first forward, selective checkpointing would replay the probe's products as the layer's.
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), _disable_current_modes():
         twin = _random_twin(experts, generator, _weight_names(experts))
         # Parameters of the gate's own may have any values, and any size up to the full width.
         others = [name for name, _ in experts.named_parameters() if not name.startswith(_weight_names(experts))]

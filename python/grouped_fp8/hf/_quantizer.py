@@ -1,93 +1,72 @@
-"""Our side of transformers' quantizer interface."""
+"""Our side of transformers' quantizer interface, and `from_pretrained`, which goes through it."""
 
-import sys
-from itertools import product
+import copy
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import ConversionOps, PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .. import Recipe, RecipeName
+from .._formats.recipe import as_recipe
 from . import _save
-from ._formats import NOTES
+from ._convert import disable
+from ._formats import COMPRESSED, NOTES, declared_blocks
 from ._frozen import Frozen
-from ._layers import unwrapped_name
-from ._shards import whole
+from ._hooks import Writer, attach, detach, origin_of
+from ._internals import METHOD, accept_quantized_checkpoints, changed, saving, swap_conversions
+from ._load import Loader
+from ._shards import is_sharded, on_first_rank
 
-METHOD = "grouped_fp8"
-_DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
-
-
-class _Unused(ConversionOps):
-    """A converter must list an operation, although ours do their work themselves."""
-
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return input_dict
-
-
-class Reader(WeightConverter):
-    """Claims keys from transformers' loader, which then never reads, casts or shards their tensors."""
-
-    def __init__(self, targets: dict[str, str], loader: Any) -> None:
-        super().__init__(METHOD, METHOD, [_Unused()], force_cpu=True)  # the loader then moves what we return
-        self.targets, self.loader = targets, loader
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Reader":
-        return self
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return (self.targets[source_key], METHOD) if source_key in self.targets else (source_key, None)
-
-    def add_tensor(self, *args: Any) -> None:
-        pass
-
-    def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
-        return self.loader.read(layer_name)
-
-
-class Writer(WeightConverter):
-    """Takes the place of a model's conversions, and so is given the whole state when the model is saved."""
-
-    def __init__(self, conversions: list[Any]) -> None:
-        super().__init__(METHOD, METHOD, [_Unused()])
-        self.conversions = conversions
-        self.state: dict[str, Tensor] = {}
-
-    def reverse_transform(self) -> "Writer":
-        return _Writing(self.conversions)
-
-
-class _Writing(Writer):
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Writer":
-        return self
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str]:
-        return METHOD, METHOD
-
-    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, tensor: Tensor) -> None:
-        self.state[source_key] = tensor
-
-    def convert(self, layer_name: str, model: Any, **kwargs: Any) -> dict[str, Tensor]:
-        if not isinstance(model.hf_quantizer, Quantizer):
-            raise ValueError(
-                f"grouped_fp8.hf: cannot save frozen experts in a model that {type(model.hf_quantizer).__name__} "
-                "loaded; load it with hf.from_pretrained, or call hf.disable first"
-            )
-        return _save.as_checkpoint(model, self.state, self.conversions)
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 @register_quantization_config(METHOD)
-class Config(QuantizationConfigMixin):
-    """Carries the loader into `from_pretrained`. What is saved is a compressed-tensors config, never this one."""
+class GroupedFp8Config(QuantizationConfigMixin):
+    """As `quantization_config`, has transformers' `from_pretrained` load a model as `hf.from_pretrained` does."""
 
-    def __init__(self, loader: Any = None) -> None:
-        self.quant_method, self.loader = METHOD, loader
+    recipe: Recipe | None = None  # 0.2.0's pickles have neither
+    skip: Iterable[str] = ()
+
+    def __init__(self, recipe: Recipe | RecipeName | None = "rowwise", skip: str | Iterable[str] = ()) -> None:
+        self.quant_method = METHOD
+        self.recipe = None if recipe is None else as_recipe("hf.GroupedFp8Config", recipe)
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.settings: dict[str, Any] = {}  # the checkpoint's own
+        self.notes: dict[str, Any] = {}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD}
+        return {"quant_method": METHOD, "recipe": self.recipe and asdict(self.recipe), "skip": self.skip}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        recipe = config_dict.get("recipe", "rowwise")
+        config = cls(Recipe(**recipe) if isinstance(recipe, dict) else recipe, config_dict.get("skip", ()))
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def taking_over(self, config: Any) -> "GroupedFp8Config":
+        """A copy that holds the checkpoint's settings. Without those, transformers chooses our quantizer."""
+        ours = copy.copy(self)
+        for each in (config.get_text_config(decoder=True), config):
+            ours.notes = vars(each).pop(NOTES, ours.notes)
+            if settings := vars(each).pop("quantization_config", None):
+                ours.settings = settings if isinstance(settings, dict) else settings.to_dict()
+        if ours.settings and getattr(config, "expert_dtype", None) == "fp4":  # DeepSeek-V4 says so beside them
+            ours.settings = ours.settings | {"expert_dtype": "fp4"}
+        declared_blocks(ours.settings)  # which refuses a format before its files are fetched
+        return ours
+
+
+accept_quantized_checkpoints(GroupedFp8Config)
 
 
 @register_quantizer(METHOD)
@@ -95,103 +74,99 @@ class Quantizer(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True  # so that Trainer takes a model with no adapter: all but the FP8 weights can learn
     is_compileable = True
+    format = COMPRESSED  # of the checkpoint that is being saved
+    loader: Any = None
 
     def is_serializable(self) -> bool:
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self.quantization_config.loader.start(model, kwargs["checkpoint_files"], kwargs.get("device_map"))
+        self.loader = Loader(model, self.quantization_config, kwargs["checkpoint_files"], kwargs.get("device_map"))
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
-        loader = self.quantization_config.loader
-        return weight_conversions if loader is None else [loader.plan(weight_conversions), *weight_conversions]
+        return [self.loader.plan(weight_conversions), *weight_conversions] if self.loader else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        del self.quantization_config.loader.model  # copies of the config still hold the loader
-        self.quantization_config.loader = None
+        loader, self.loader = self.loader, None
+        if loader.unread:
+            raise changed(f"transformers' loader never asked for {min(loader.unread)}")
         for module in model.modules():
             for name in module.fp8_names() if isinstance(module, Frozen) else ():
                 getattr(module, name).requires_grad_(False)
-        del model.config.quantization_config
-        attach(model)
-        if _save.frozen_modules(model):
-            _describe(model)
-        else:
+        if not _save.frozen_modules(model):
             detach(model)
+            return model
+        attach(model, self)
+        origin_of(model).settings, origin_of(model).carried = self.quantization_config.settings, loader.carried
+        self._describe(model)
         return model
 
+    def _describe(self, model: Any, asked: str | None = None) -> str | None:
+        """Writes the checkpoint's settings into the config, and returns any warning about them."""
+        vars(model.config).pop("quantization_config", None)
+        vars(model.config).pop(NOTES, None)
+        if not _save.frozen_modules(model):  # as after hf.disable on each of its layers
+            return None
+        self.format, model.config.quantization_config, notes, warning = _save.plan(model, origin_of(model), asked)
+        vars(model.config).update({NOTES: notes} if notes else {})
+        return warning
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        """The first thing that `save_pretrained` calls, and before it writes the config."""
-        # It overwrites its own state_dict argument with our result, and does not pass that argument on. Trainer
-        # gives it the state that FSDP gathered, on one rank alone.
-        given = sys._getframe(1).f_locals.get("state_dict")
+        """`save_pretrained` calls this before it writes the config, and takes the result for its own argument."""
+        if (call := saving()) is None:
+            raise changed("transformers saves a model in a new way")
+        given = call["state_dict"]  # Trainer passes the state that FSDP gathered, on one rank alone
         if getattr(model, "_hf_peft_config_loaded", False):
             return given, {}
-        _describe(model)
-        if given is not None or getattr(model.config, "distributed_config", None) is None:
-            return given, {}
-        state = model.state_dict()  # transformers would gather these too, but not over gloo or from packed shards
-        for path, module in _save.frozen_modules(model).items():
-            for key in (f"{path}.{name}" for name in module.fp8_names()):
-                state[key] = whole(state[key]).cpu()
-        return state, {}
+        if warning := self._describe(model, call["kwargs"].get("checkpoint_format")):
+            warnings.warn(f"grouped_fp8.hf: {warning}", stacklevel=3)
+        swap_conversions(model, [Writer()])  # loading an adapter replaces them
+        is_left_to_us = given is None and getattr(model.config, "distributed_config", None) is None
+        if is_left_to_us and not call["distributed_checkpoint"] and any(map(is_sharded, model.parameters())):
+            state = model.state_dict(keep_vars=True)  # which the user sharded
+            gathered = {tensor: on_first_rank(tensor) for tensor in dict.fromkeys(state.values())}  # a tied weight once
+            given = {key: gathered[tensor] for key, tensor in state.items() if torch.distributed.get_rank() == 0}
+        if not call["save_original_format"] and origin_of(model).carried:  # the conversions would have added them
+            given = {**(model.state_dict() if given is None else given), **origin_of(model).carried}
+        return given, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        from ._enable import disable
-
         disable(model)
         return model if dtype is None else model.to(dtype)
 
 
-def _describe(model: Any) -> None:
-    settings, notes = _save.describe(model, model._weight_conversions[0].conversions)
-    for name, value in (("quantization_config", settings), (NOTES, notes)):
-        vars(model.config).pop(name, None)
-        if value:
-            setattr(model.config, name, value)
+def _config_of(name: Any, kwargs: dict[str, Any]) -> Any:
+    """For an adapter's folder, that of its base."""
+    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    if (adapter := find_adapter_config_file(name, **options)) and not Path(name, "config.json").is_file():
+        name = json.loads(Path(adapter).read_text())["base_model_name_or_path"]
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=kwargs.get("trust_remote_code"), **options)
 
 
-def _ddp_names(model: Any) -> set[str]:
-    """Each FP8 parameter's name, and those that it would have inside PEFT's wrappers."""
-    return {
-        f"{prefix}{unwrapped_name(path)}{'.base_layer' * depth}.{name}"
-        for path, module in model.named_modules()
-        if isinstance(module, Frozen)
-        for name, prefix, depth in product(module.fp8_names(), ("", "base_model.model."), range(3))
-    }
+def from_pretrained(
+    name: str | os.PathLike[str],
+    recipe: Recipe | RecipeName | None = None,
+    *,
+    skip: str | Iterable[str] = (),
+    model_class: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Loads a model with frozen FP8 or MXFP4 experts, from a folder or the hub.
 
-
-def _keep_from_ddp(model: Any) -> None:
-    """Every rank has loaded the same frozen weights, so DDP need not broadcast them. gloo could not."""
-    if names := _ddp_names(model):
-        setattr(model, _DDP_IGNORED, sorted({*getattr(model, _DDP_IGNORED, ()), *names}))
-
-
-def attach(model: Any) -> None:
-    """Tells a model of its frozen weights, so that `save_pretrained` writes them as a checkpoint."""
-    _keep_from_ddp(model)
-    conversions = getattr(model, "_weight_conversions", None)
-    if not _save.frozen_modules(model) or any(isinstance(entry, Writer) for entry in conversions or ()):
-        return
-    if conversions is None:  # built from a config, so it is saved as its family is
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [entry for entry in conversions if not isinstance(entry, PrefixChange)]
-    model._weight_conversions = [Writer(conversions)]
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = Quantizer(Config(), pre_quantized=False)
-
-
-def detach(model: Any) -> None:
-    """Call it while the weights are still frozen."""
-    if hasattr(model, _DDP_IGNORED):
-        setattr(model, _DDP_IGNORED, sorted(set(getattr(model, _DDP_IGNORED)) - _ddp_names(model)))
-    for entry in getattr(model, "_weight_conversions", None) or ():
-        if isinstance(entry, Writer):
-            model._weight_conversions = entry.conversions
-    if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
-        vars(model).pop("hf_quantizer")
-        vars(model).pop("quantization_method", None)
-        model.is_quantized = False
-        for config in (module.config for module in model.modules() if hasattr(module, "config")):
-            for name in ("quantization_config", "_is_quantized", NOTES):
-                vars(config).pop(name, None)
+    An unquantized checkpoint is quantized by `recipe` (rowwise by default) as it is read, except in the modules that
+    `skip`'s glob patterns match. A quantized one keeps its own bits. `model_class` defaults to the checkpoint's
+    architecture, and `kwargs` go to its `from_pretrained`.
+    """
+    ours = GroupedFp8Config(None if recipe is None else as_recipe("hf.from_pretrained", recipe), skip)
+    if kwargs.pop("quantization_config", None) is not None:
+        raise ValueError("hf.from_pretrained: takes no quantization_config; pass recipe and skip")
+    config = kwargs.pop("config", None)
+    is_given = isinstance(config, transformers.PreTrainedConfig)
+    config = copy.deepcopy(config) if is_given else _config_of(os.fspath(config or name), kwargs)
+    for key in [key for key in kwargs if hasattr(config, key)]:
+        if key not in ("dtype", "torch_dtype", "distributed_config"):
+            setattr(config, key, kwargs.pop(key))
+    named = (getattr(transformers, each, None) for each in config.architectures or ())
+    fitting = (each for each in named if each is not None and isinstance(config, each.config_class))
+    model_class = model_class or next(fitting, transformers.AutoModelForCausalLM)
+    return model_class.from_pretrained(name, config=config, quantization_config=ours.taking_over(config), **kwargs)

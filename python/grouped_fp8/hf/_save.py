@@ -1,154 +1,213 @@
-"""Frozen weights as a compressed-tensors or gpt-oss checkpoint, under the names of the family's own checkpoints."""
+"""Frozen weights as a checkpoint that engines read, or as the plain weights that a trainer sends to one."""
 
-import copy
-import re
-from collections import defaultdict
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import (
-    Interleave,
-    Transpose,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers import core_model_loading as loading
 
+from .. import Recipe
+from .._formats.recipe import FP8
 from . import _formats
-from ._frozen import Frozen
-from ._layers import LLAMA4_EXPERTS, is_experts, projections
-from ._scales import Grid
-from ._shards import is_sharded
+from ._checkpoint import HALVES, only_transposes
+from ._formats import COMPRESSED, FINE_GRAINED, GPT_OSS, Contents, Format
+from ._frozen import Frozen, plain_weight
+from ._internals import revert
+from ._layers import base_layer, holder, is_experts, present_dtype, projections
+from ._scales import BLOCKS, FP8_BLOCKS, MXFP4, Block, Grid, grid_of
+from ._shards import is_sharded, whole
 
-_ANY_EXPERT = r"experts\.\d+\..*"  # vLLM and compressed-tensors look a layer up by its first expert's matrices
+
+@dataclass
+class Origin:
+    """What a model remembers of the checkpoint that it came from."""
+
+    conversions: list[Any]
+    settings: dict[str, Any] = field(default_factory=dict)
+    carried: dict[str, Tensor] = field(default_factory=dict)  # tensors that only engines load
+
+    def file_name(self, key: str) -> str:
+        renamings = [each.reverse_transform() for each in self.conversions if isinstance(each, loading.WeightRenaming)]
+        return loading.rename_source_key(key, renamings[::-1], [], reverse=True)[0]
+
+    def carried_weights(self) -> dict[str, dict[bool, str]]:
+        """The keys of each quantized one, by whether they hold its scales."""
+        weights: dict[str, dict[bool, str]] = {}
+        for key in self.carried:
+            name, is_scale = list(_formats.readings(key))[-1]
+            weights.setdefault(name, {})[is_scale] = key
+        return {name: keys for name, keys in weights.items() if len(keys) == 2}
+
+
+class Plan(NamedTuple):
+    format: Format
+    settings: dict[str, Any]
+    notes: dict[str, Any]
+    warning: str | None
 
 
 def frozen_modules(model: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if isinstance(each, Frozen) and each.fp8_storage.is_ours}
 
 
-def _revert(model: Any, conversions: list[Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
-    view = copy.copy(model)
-    view._weight_conversions = conversions
-    return revert_weight_conversion(view, state)
+def _converter_of(key: str, origin: Origin) -> Any:
+    """The family's own, from the weight to its checkpoint's tensors."""
+    converters = (each for each in origin.conversions if isinstance(each, loading.WeightConverter))
+    reverses = (each.reverse_transform() for each in converters if not only_transposes(each))
+    return next((each for each in reverses if each.rename_source_key(key)[1] is not None), None)
 
 
-def _file_name(key: str, conversions: list[Any]) -> str:
-    renamings = [entry.reverse_transform() for entry in conversions[::-1] if isinstance(entry, WeightRenaming)]
-    return rename_source_key(key, renamings, [], reverse=True)[0]
+def _stays_stacked(path: str, experts: Any, origin: Origin) -> str | None:
+    """Why these experts are saved as the module holds them, which no engine reads."""
+    name = projections(experts)[0]
+    grid, converter = experts.fp8_storage.grid(name), _converter_of(f"{path}.{name}", origin)
+    if converter is not None and len(converter.source_patterns) > 1:
+        return "the family's files mix two modules' experts"
+    if converter is None and (getattr(experts, "has_bias", False) or not getattr(experts, "is_concatenated", True)):
+        return "engines read gpt-oss's experts only if all of them are mxfp4"
+    interleaves = any(isinstance(each, loading.Interleave) for each in getattr(converter, "operations", ()))
+    is_cut = interleaves or grid != grid.split_at(getattr(experts, name).shape[1] // 2)
+    return "gate and up share a block; use rowwise" if name == "gate_up_proj" and grid.block[0] > 1 and is_cut else None
 
 
-def _takes_gpt_oss_format(model: Any) -> bool:
-    """Whether its experts are all MXFP4 and nothing else is quantized, as in the checkpoints that engines know."""
-    frozen = frozen_modules(model)
-    return (
-        model.config.model_type == "gpt_oss"
-        and frozen.keys() == {name for name, module in model.named_modules() if is_experts(module)}
-        and all(module.fp8_storage.grid("").is_packed for module in frozen.values())
-    )
+def _contents(model: Any, origin: Origin) -> Contents:
+    contents = Contents({}, {}, any(map(_formats.CACHE_SCALE.search, origin.carried)))
+    for path, module in model.named_modules():
+        block = module.fp8_storage.block if isinstance(module, Frozen) else None
+        if is_experts(module):
+            contents.experts[origin.file_name(path + ".0").removesuffix(".0")] = block
+        elif getattr(module._parameters.get("weight"), "ndim", 0) > 1 and not isinstance(module, nn.Embedding):
+            for name in revert(model, origin.conversions, {path + ".weight": module.weight.to("meta")}):
+                contents.dense[name.removesuffix(".weight")] = block
+    blocks: dict[str, Block | None] = {key: None for key, each in origin.carried.items() if each.ndim > 1}
+    declared = _formats.declared_blocks(origin.settings) + FP8_BLOCKS
+    for name, keys in origin.carried_weights().items():
+        data, scale = origin.carried[keys[False]], origin.carried[keys[True]]
+        blocks = {key: block for key, block in blocks.items() if key not in keys.values()}
+        blocks[name] = grid_of(name, scale, data.shape, declared).block if data.dtype == FP8 else MXFP4
+    for name, block in blocks.items():
+        path, experts, _ = name.partition(".experts.")
+        (contents.experts if experts else contents.dense)[
+            path + ".experts" if experts else name.removesuffix(".weight")
+        ] = block
+    return contents
 
 
-def describe(model: Any, conversions: list[Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-    """The checkpoint's `quantization_config`, and our notes beside it."""
-    targets: dict[str, list[str]] = defaultdict(list)
+def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
+    """`asked` names a format. A quantized checkpoint otherwise keeps its own, if we write that."""
+    frozen, contents = frozen_modules(model), _contents(model, origin)
+    blocks, block = set(contents.experts.values()) - {None}, contents.fine_grained_block()
+    reasons = [_stays_stacked(path, each, origin) for path, each in frozen.items() if is_experts(each)]
+    reason = next(filter(None, reasons), None)
+    if asked not in (None, COMPRESSED.method, FINE_GRAINED.method) or (asked == FINE_GRAINED.method and not block):
+        raise ValueError(
+            "save_pretrained: checkpoint_format must be 'compressed-tensors', or 'fp8' for a model that is all "
+            f"blockwise, mxfp8 or mxfp4; got {asked!r}"
+        )
+    # vLLM pads blocks that tensor parallelism would cut, but only in the fine-grained format.
+    was_fine_grained = _formats.method_of(origin.settings) in ("fp8", "mxfp8")
+    suits = blocks == {BLOCKS["blockwise"]} and model.config.model_type in _formats.FINE_GRAINED_FAMILIES
+    prefers = was_fine_grained if origin.settings else suits and not reason
+    format = FINE_GRAINED if block and (asked == FINE_GRAINED.method if asked else prefers) else COMPRESSED
+    is_all_mxfp4 = set(contents.experts.values()) == {MXFP4} and not any(contents.dense.values())
+    if model.config.model_type == "gpt_oss" and is_all_mxfp4 and not asked:
+        format, reason = GPT_OSS, None
+    warning = reason and f"neither vLLM nor SGLang can load this checkpoint: {reason}"
+    if not reason and format is not GPT_OSS and blocks & {BLOCKS["mxfp8"], MXFP4}:
+        engine, other = ("SGLang", FINE_GRAINED) if format is COMPRESSED else ("vLLM", COMPRESSED)
+        warning = f"the engines share no format for MX experts; for {engine}, pass checkpoint_format={other.method!r}"
+
+    settings = _formats.settings_for(format, contents)
+    if format.method == _formats.method_of(origin.settings):
+        settings |= {key: origin.settings[key] for key in ("kv_cache_scheme", "scale_fmt") if origin.settings.get(key)}
     notes: dict[str, Any] = {}
-    layers = {name: module for name, module in model.named_modules() if is_experts(module)}
-    is_uniform = len({getattr(getattr(each, "fp8_storage", None), "block", None) for each in layers.values()}) == 1
-    for name, module in frozen_modules(model).items():
-        if name not in layers:
-            target = _file_name(name + ".weight", conversions).removesuffix(".weight")
-        elif is_uniform:
-            target = rf"re:.*\.{_ANY_EXPERT}"
-        else:  # engines name a block as they like, but keep its layer's number
-            layer = re.search(r"\w+\.\d+\.", name)
-            target = rf"re:(.*\.)?{re.escape(layer[0]) if layer else ''}.*{_ANY_EXPERT}"
-        names = targets[module.fp8_storage.grid("").name]
-        names += [target] * (target not in names)
-        if options := _formats.recipe_options(module.fp8_recipe):
-            notes["recipe"] = options
-        if module.fp8_storage.apart and module.fp8_storage.block[0]:
-            notes["apart"] = True
-    if targets and _takes_gpt_oss_format(model):
-        return copy.deepcopy(_formats.GPT_OSS_CONFIG), notes
-    return _formats.compressed_tensors_config(targets) if targets else None, notes
+    for module in frozen.values():
+        if module.fp8_recipe != Recipe(module.fp8_recipe.name):
+            notes["recipe"] = asdict(module.fp8_recipe)
+        if module.fp8_storage.block[0] > 1 and is_experts(module) and (module.fp8_storage.apart or reason):
+            notes["apart"] = module.fp8_storage.apart
+    return Plan(format, settings, notes, warning)
 
 
-def _is_splittable(module: Any, name: str, conversions: list[Any]) -> bool:
-    """Whether gate and up can go into tensors of their own, with no block cut in two."""
-    grid = module.fp8_storage.grid(name)
-    if grid.block[0] <= 1 or name != "gate_up_proj":
-        return True
-    interleaves = any(
-        isinstance(each, Interleave) for entry in conversions for each in getattr(entry, "operations", ())
-    )
-    return not interleaves and grid == grid.split_at(module.gate_up_proj.shape[1] // 2)
+def _files_of(model: Any, origin: Origin, key: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The checkpoint's tensors for one weight, or for its scales by row. All are `[..., N, K]`."""
+    (module, name), path = holder(model, key), key.rpartition(".")[0]
+    if is_experts(module) and _stays_stacked(path, module, origin):
+        return {origin.file_name(key): tensor}
+    if not is_experts(module) or _converter_of(f"{path}.{projections(module)[0]}", origin):
+        return revert(model, origin.conversions, {key: tensor})
+    # Engines find scales beside one expert's matrix, but seldom beside a stack of them.
+    roles, path = HALVES if name == "gate_up_proj" else (name,), origin.file_name(path + ".0").removesuffix(".0")
+    return {
+        f"{path}.{index}.{role}.weight": matrix
+        for index, expert in enumerate(tensor)
+        for role, matrix in zip(roles, expert.chunk(len(roles)), strict=True)
+    }
 
 
-def _files_of(model: Any, conversions: list[Any], key: str, module: Any, tensor: Tensor) -> dict[str, Tensor]:
-    """The checkpoint's tensors for one weight, or for its scales by row. Both are still `[..., N, K]`."""
-    path, _, name = key.rpartition(".")
-    if not _is_splittable(module, projections(module)[0], conversions):
-        return {_file_name(key, conversions): tensor}
-    if isinstance(module, LLAMA4_EXPERTS):  # its FP8 checkpoints have a matrix for each expert
-        roles, path = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,), _file_name(path, conversions)
-        return {
-            f"{path}.{index}.{role}.weight": matrix
-            for index, expert in enumerate(tensor)
-            for role, matrix in zip(roles, expert.chunk(len(roles)), strict=True)
-        }
-    kept = [
-        each for each in conversions if not any(isinstance(op, Transpose) for op in getattr(each, "operations", ()))
-    ]
-    return _revert(model, kept, {key: tensor})
-
-
-def _scales_of(model: Any, conversions: list[Any], key: str, module: Any, scale: Tensor) -> dict[str, Tensor]:
-    name = key.rpartition(".")[2]
+def _scales_of(model: Any, origin: Origin, key: str, scale: Tensor) -> dict[str, Tensor]:
+    module, name = holder(model, key)
     grid, rows = module.fp8_storage.grid(name), getattr(module, name).shape[-2]
     result = {}
-    for file_key, piece in _files_of(model, conversions, key, module, grid.by_row(scale, rows)).items():
+    for file_name, piece in _files_of(model, origin, key, grid.by_row(scale, rows)).items():
         if scale.shape[-1] == 1 and piece.shape[-1] != 1:  # transformers 5.17 squeezes what it splits
             piece = piece[..., None]
-        holds_both = name == "gate_up_proj" and piece.shape[-2] == rows and getattr(module, "is_concatenated", True)
-        is_tensorwise = grid.block == (0, 0)  # vLLM wants a scale for gate and one for up
-        piece = Grid(grid.block, (2 if is_tensorwise else grid.parts) if holds_both else 1).by_block(piece)
-        result[file_key + "_scale"] = piece.reshape(1) if is_tensorwise and piece.ndim == 2 else piece
+        piece = Grid(grid.block, grid.parts if piece.shape[-2] == rows else 1).by_block(piece)
+        result[file_name] = piece.reshape(1) if grid.block == (0, 0) and piece.ndim == 2 else piece
     return result
 
 
-def _as_packed_file(name: str, tensor: Tensor, is_gpt_oss: bool) -> tuple[str, Tensor]:
-    """The name and shape that the format has for an MXFP4 weight, or for its scales."""
-    if name.endswith("_scale"):
-        return name + "s" * is_gpt_oss, tensor
-    return (name + "_blocks", tensor.unflatten(-1, (-1, 16))) if is_gpt_oss else (name + "_packed", tensor)
-
-
-def as_checkpoint(model: Any, state: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
+def as_checkpoint(model: Any, origin: Origin, format: Format, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """`state` may be any part of the model's, as it is when an offloaded model is saved."""
-    # Ernie-VL's files mix two modules' experts, which may differ in size or be frozen apart. They stay stacked.
-    conversions = [each for each in conversions if sum(".experts." in name for name in each.target_patterns) < 2]
-    result: dict[str, Tensor] = {}
-    is_gpt_oss = _takes_gpt_oss_format(model)
+    files, scales = {}, {}
+    has_first_key = next(model.named_parameters())[0] in state
     for path, module in frozen_modules(model).items():
         grid = module.fp8_storage.grid("")
+        is_signed = grid.is_packed and format is FINE_GRAINED  # the types of DeepSeek-V4's files
         for key in (f"{path}.{name}" for name in projections(module)):
-            files: dict[str, Tensor] = {}
             if (data := state.pop(key, None)) is not None:
                 if data.dtype != grid.data_dtype or is_sharded(data):
-                    kind = "MXFP4" if grid.is_packed else "FP8"
                     raise ValueError(
-                        f"grouped_fp8.hf: to be saved, {key} must be a whole {kind} tensor, got a {data.dtype} "
-                        f"{type(data).__name__}; pass the model's own state, gathered, as state_dict"
+                        f"grouped_fp8.hf: to be saved, {key} must be a whole {'MXFP4' if grid.is_packed else 'FP8'} "
+                        f"tensor, got a {data.dtype} {type(data).__name__}; pass the model's own state, gathered"
                     )
-                as_bytes = data.cpu().view(torch.uint8)  # on the CPU, because splitting copies it
-                parts = _files_of(model, conversions, key, module, as_bytes)
-                files |= {file_key: part.view(grid.data_dtype) for file_key, part in parts.items()}
+                # On the CPU, because splitting copies it.
+                for name, part in _files_of(model, origin, key, data.cpu().view(torch.uint8)).items():
+                    part = part.unflatten(-1, (-1, MXFP4[1])) if format is GPT_OSS else part
+                    files[format.key(name, False, grid.is_packed)] = part.view(torch.int8 if is_signed else data.dtype)
             if (scale := state.pop(key + module.fp8_storage.suffix, None)) is not None:
-                files |= _scales_of(model, conversions, key, module, scale.cpu())
-            if grid.is_packed:
-                files = dict(_as_packed_file(*file, is_gpt_oss) for file in files.items())
-            elif module.fp8_storage.transposed:
-                files = {name: each.mT if each.ndim == 3 else each for name, each in files.items()}
-            result |= files
-    return result | _revert(model, conversions, state)
+                for name, part in _scales_of(model, origin, key, scale.cpu()).items():
+                    scales[format.key(name, True, False)] = part.view(torch.float8_e8m0fnu) if is_signed else part
+    carried = dict(origin.carried) if has_first_key else {}
+    for name, keys in origin.carried_weights().items() if carried else ():
+        is_packed = carried[keys[False]].dtype != FP8
+        if format.method != _formats.method_of(origin.settings):
+            carried |= {format.key(name, is_scale, is_packed): carried.pop(key) for is_scale, key in keys.items()}
+    # Ernie-VL's converters mix two modules' experts, of which one may be frozen.
+    conversions = [each for each in origin.conversions if sum(".experts." in key for key in each.target_patterns) < 2]
+    # The scales lie together, so that no shard parts a gate's from its up's.
+    return scales | files | revert(model, conversions, state) | carried
+
+
+@torch.no_grad()
+def as_plain(model: Any, origin: Origin, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For a trainer that sends its weights to an engine, as TRL does. It cannot merge or dequantize ours itself."""
+    if any(isinstance(module, Frozen) and module.fp8_storage.from_checkpoint for module in model.modules()):
+        raise ValueError(
+            "grouped_fp8.hf: cannot send an engine the weights of a quantized checkpoint, since it would copy them "
+            "without their scales or adapters; send the adapter alone, or train on the unquantized checkpoint"
+        )
+    plain = {}
+    for key, tensor in state.items():
+        layer, name = holder(model, key)
+        if not isinstance(base := base_layer(layer), Frozen) or name not in base.fp8_names():
+            plain[key] = tensor
+        elif name in projections(base):
+            plain[key] = plain_weight(base, name, present_dtype(model))
+            while layer is not base:
+                if layer.parameter_name == name and not layer.merged and not layer.disable_adapters:
+                    for adapter in set(layer.active_adapters).intersection(layer.lora_A):
+                        plain[key] += whole(layer.get_delta_weight(adapter))
+                layer = layer.base_layer
+    return revert(model, [each for each in origin.conversions if not only_transposes(each)], plain)

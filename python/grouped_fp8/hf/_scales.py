@@ -11,17 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import QuantizedTensor, Recipe, RecipeName, quantize_weight
+from .._formats.recipe import NAMES
+from .._formats.table import format_of
 
-FP8 = torch.float8_e4m3fn
 Block = tuple[int, int]  # rows and columns under one scale, where 0 means all of them
-MXFP4: Block = (1, 16)
-BLOCKS: dict[RecipeName, Block] = {
-    "tensorwise": (0, 0),
-    "rowwise": (1, 0),
-    "blockwise": (128, 128),
-    "mxfp8": (1, 32),
-    "mxfp4": MXFP4,
-}
+_WEIGHTS = {name: format_of(name, is_weight=True) for name in NAMES}
+BLOCKS = {name: (each.block_rows, each.block_columns // each.per_byte) for name, each in _WEIGHTS.items()}
+MXFP4 = BLOCKS["mxfp4"]
 RECIPE_NAMES: dict[Block, RecipeName] = {block: name for name, block in BLOCKS.items()} | {(32, 32): "mxfp8"}
 FP8_BLOCKS = [block for block in RECIPE_NAMES if block != MXFP4]
 
@@ -43,7 +39,7 @@ class Grid:
 
     @property
     def is_mx(self) -> bool:
-        return self.name in ("mxfp8", "mxfp4")
+        return _WEIGHTS[self.name].is_mx
 
     @property
     def is_packed(self) -> bool:
@@ -56,7 +52,7 @@ class Grid:
 
     @property
     def data_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.is_packed else FP8
+        return _WEIGHTS[self.name].element
 
     def data_shape(self, values: Sequence[int]) -> torch.Size:
         """Of the data that holds weights of shape `values`."""
@@ -95,15 +91,40 @@ class Grid:
             raise ValueError(f"rows that share a {self.name} scale here have different scales there")
         return scale.contiguous()
 
-    def fit(self, scale: Tensor, weight: Sequence[int], transposed: bool = False) -> Tensor | None:
-        """A checkpoint's scale in this grid's shape, or None. Exporters add and drop dimensions of size 1 freely."""
+    def fits(self, scale: Tensor, weight: Sequence[int], flipped: bool = False) -> bool:
+        """Exporters add and drop dimensions of size 1 freely."""
+        *groups, rows, columns = self.shape(weight)
+        stored = (*groups, columns, rows) if flipped else (*groups, rows, columns)
+        is_shared = scale.numel() == 1 and self == Grid((0, 0))
+        return is_shared or [size for size in scale.shape if size != 1] == [size for size in stored if size != 1]
+
+    def fitted(self, scale: Tensor, weight: Sequence[int], flipped: bool = False) -> Tensor:
+        """A scale that fits, in this grid's shape."""
         *groups, rows, columns = shape = self.shape(weight)
-        if scale.numel() == 1 and self.block == (0, 0) and self.parts == 1:
+        if scale.numel() == 1:
             return scale.reshape(()).expand(shape)
-        stored = (*groups, columns, rows) if transposed else shape
-        if [size for size in scale.shape if size != 1] != [size for size in stored if size != 1]:
-            return None
-        return scale.reshape(stored).mT if transposed else scale.reshape(shape)
+        return scale.reshape(*groups, columns, rows).mT if flipped else scale.reshape(shape)
+
+
+def grid_of(
+    name: str,
+    scale: Tensor,
+    weight: Sequence[int],
+    blocks: Sequence[Block],
+    is_joined: bool = False,
+    flipped: bool = False,
+    is_apart: bool = False,
+) -> Grid:
+    """The first that the scale fits. A joined weight's gate and up may be apart, and `is_apart` settles a tie."""
+    for block in blocks:
+        grids = [Grid(block), Grid(block).split_at(weight[-2] // 2)][: 1 + is_joined]
+        for grid in grids[::-1] if is_apart else grids:
+            if grid.fits(scale, weight, flipped):
+                return grid
+    rules = " and ".join(
+        f"a {RECIPE_NAMES[each]} scale must have shape {list(Grid(each).shape(weight))}" for each in blocks
+    )
+    raise ValueError(f"{name} {list(weight)} has a scale of shape {list(scale.shape)}, but {rules}")
 
 
 def as_float(scale: Tensor) -> Tensor:
@@ -147,18 +168,16 @@ def dequantize(data: Tensor, scale: Tensor, grid: Grid, dtype: torch.dtype) -> T
         if grid.is_packed:
             return QuantizedTensor(data, scale, "mxfp4").dequantize(dtype)
         return (data.float() * spread(scale, data.shape, grid)).to(dtype)
-    values = (
-        data.new_empty(grid.value_shape(data.shape), dtype=dtype)
-        if grid.is_packed
-        else torch.empty_like(data, dtype=dtype)
-    )
+    values = data.new_empty(grid.value_shape(data.shape), dtype=dtype)
     for expert in range(len(data)):  # so that no float32 copy of the whole is made
         values[expert] = dequantize(data[expert], scale[expert], grid, dtype)
     return values
 
 
-def quantize(weight: Tensor, recipe: Recipe, grid: Grid, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-    """Contiguous data and scales, as safetensors and FSDP need them. `device` is where they are made."""
+def quantize(
+    weight: Tensor, recipe: Recipe, grid: Grid, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Contiguous data and scales, as safetensors and FSDP need them. The weight first goes to `device` and `dtype`."""
     if grid.block not in BLOCKS.values():
         raise ValueError(f"weights cannot be quantized in blocks of {grid.block}; load with hf.from_pretrained")
     data = torch.empty(grid.data_shape(weight.shape), dtype=grid.data_dtype, device=device or weight.device)
@@ -170,7 +189,7 @@ def quantize(weight: Tensor, recipe: Recipe, grid: Grid, device: torch.device | 
     for first in range(0, len(experts), step):
         parts = (each[first : first + step].chunk(grid.parts, 1) for each in (experts, data_rows, scale_rows))
         for values, data_part, scale_part in zip(*parts, strict=True):
-            quantized = quantize_weight(values.to(data.device), recipe)
+            quantized = quantize_weight(values.to(data.device, dtype), recipe)
             if quantized.recipe.name != grid.name:
                 quantized = quantized.fold()
             data_part.copy_(quantized.data)

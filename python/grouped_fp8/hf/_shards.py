@@ -39,6 +39,14 @@ def whole(tensor: Any) -> Tensor:
     return gathered.view(tensor.dtype) if tensor.element_size() == 1 else gathered
 
 
+def on_first_rank(tensor: Tensor) -> Tensor:
+    """A DTensor whole, on the host of the rank that saves. The others get an empty tensor."""
+    if not is_sharded(tensor):
+        return tensor
+    gathered = whole(tensor.detach())
+    return gathered.cpu() if torch.distributed.get_rank() == 0 else torch.empty(0)
+
+
 def resident(tensor: Any) -> Any:
     """A parameter as a forward can use it. transformers' wrappers hand over plain shards, and sum the results."""
     if not is_sharded(tensor):

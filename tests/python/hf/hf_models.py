@@ -51,6 +51,20 @@ def experts_of(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
+def frozen(model, recipe="rowwise"):
+    model = copy.deepcopy(model)
+    g8.hf.enable(model, recipe, freeze=True)
+    return model
+
+
+def files_of(folder):
+    return {key: each for path in folder.glob("*.safetensors") for key, each in safetensors.load_file(path).items()}
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
 def logits(model):
     return model(torch.arange(1, 81, device=model.get_input_embeddings().weight.device).view(2, 40) % 60).logits
 

@@ -1,10 +1,11 @@
-"""Run by test_hf_distributed.py on two ranks. Prints each case's name and its error, or "ok"."""
+"""Run by test_hf_distributed.py on two ranks, with NCCL if they see a GPU. Prints each case's error, or "ok"."""
 
 import copy
 import inspect
+import os
 import sys
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import peft
@@ -16,17 +17,22 @@ from hf_models import (
     assert_matches,
     build,
     experts_of,
+    frozen,
     load_natively,
     logits,
     transformers,
     write_checkpoint,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.distributed import DistributedConfig
 
 import grouped_fp8 as g8
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "moe_intermediate_size": 256}
 
 
@@ -36,13 +42,7 @@ def saved(folder, name="qwen3_moe", **fields):
     model = build(name, **WIDE | fields)
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     model.config.save_pretrained(folder)
-    return model
-
-
-def frozen(model, recipe="rowwise"):
-    model = copy.deepcopy(model)
-    g8.hf.enable(model, recipe, freeze=True)
-    return model
+    return model.to(DEVICE)
 
 
 def with_lora(model):
@@ -71,6 +71,13 @@ def assert_same_gradients(model, alone):
             assert (grad - expected.grad).norm() < 0.01 * expected.grad.norm(), key
 
 
+def assert_saves(model, alone, folder):
+    model.save_pretrained(folder.parent / "gathered")
+    dist.barrier()
+    state = g8.hf.from_pretrained(folder.parent / "gathered").state_dict()
+    assert all(state[key].float().equal(each.float().cpu()) for key, each in alone.state_dict().items())
+
+
 def ddp(folder, adapters):
     model = frozen(saved(folder))
     model = with_lora(model) if adapters else model
@@ -80,7 +87,13 @@ def ddp(folder, adapters):
     assert_same_gradients(wrapped, alone)
 
 
+@cache
+def mesh():
+    return init_device_mesh(DEVICE, (2,))
+
+
 def shard(model, **options):
+    options["mesh"] = mesh()
     for layer in (module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")):
         fully_shard(layer, **options)
     return fully_shard(model, **options)
@@ -91,6 +104,7 @@ def fsdp(folder, name):
     model = shard(copy.deepcopy(alone))
     assert_halved(model)
     assert_same_gradients(model, alone)
+    torch.manual_seed(1)
     trained = build(name, **WIDE)
     experts_of(model)[0].load_state_dict(experts_of(trained)[0].state_dict())
     experts_of(alone)[0].load_state_dict(experts_of(trained)[0].state_dict())
@@ -99,16 +113,39 @@ def fsdp(folder, name):
 
 def fsdp_with_lora(folder):
     alone = with_lora(frozen(saved(folder)))
-    assert_same_gradients(shard(copy.deepcopy(alone)), alone)
+    model, key = shard(copy.deepcopy(alone)), "model.layers.0.mlp.experts.down_proj"
+    assert_same_gradients(model, alone)
+    # As TRL sends a weight to vLLM.
+    sent = [revert_weight_conversion(each.get_base_model(), {key: torch.empty(0)}) for each in (model, alone)]
+    torch.testing.assert_close(*sent)
 
 
-def fsdp_in_mixed_precision(folder):
-    alone, policy = frozen(saved(folder).bfloat16()), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    with pytest.raises(RuntimeError, match="ignored_params"):
-        logits(shard(copy.deepcopy(alone), mp_policy=policy))
+class Gathers(TorchDispatchMode):
+    """Counts the bytes that this rank sends."""
+
+    sent = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.sent += args[1].nbytes if "_allgather_base" in str(function) else 0
+        return function(*args, **kwargs or {})
+
+
+def fsdp_in_mixed_precision(folder, recipe):
+    """Three experts, so that the ranks' shards differ in size."""
+    alone = frozen(saved(folder, num_experts=3).bfloat16(), recipe)
+    model = shard(copy.deepcopy(alone), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    with Gathers() as gathers, torch.no_grad():
+        assert torch.equal(logits(model), logits(alone))
+    assert 0.5 < gathers.sent / sum(each.nbytes for each in alone.parameters()) < 0.7
+    assert_same_gradients(model, alone)
+    assert_saves(model, alone, folder)
+
+
+def fsdp_on_llama4s_experts(folder, freeze):
+    g8.hf.enable(alone := saved(folder, "llama4_text"), freeze=freeze)
     model = copy.deepcopy(alone)
-    scales = {parameter for name, parameter in model.named_parameters() if "_scale" in name}
-    assert torch.equal(logits(shard(model, mp_policy=policy, ignored_params=scales)), logits(alone))
+    fully_shard(experts_of(model)[0], mesh=mesh())
+    assert_same_gradients(shard(model), alone)
 
 
 def fsdp_on_loading(folder):
@@ -116,6 +153,7 @@ def fsdp_on_loading(folder):
     model = g8.hf.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
     assert_halved(model)
     assert_same_gradients(model, alone)
+    assert_saves(model, alone, folder)
 
 
 def parallel_config(kind):
@@ -147,9 +185,7 @@ def parallel(folder, name, kind, how, recipe):
     if how != "enable" and (kind, name) != ("tensor", "qwen3_moe"):
         assert_halved(model)
     if how == "from_pretrained":
-        model.save_pretrained(folder.parent / "gathered")
-        assert torch.equal(logits(g8.hf.from_pretrained(folder.parent / "gathered")), logits(alone))
-        dist.barrier()
+        assert_saves(model, alone, folder)
 
 
 def parallel_checkpoint(folder, name, kind, natively):
@@ -164,7 +200,7 @@ def parallel_checkpoint(folder, name, kind, natively):
             g8.hf.enable(model := load_natively(shared / "fp8", monkeypatch, **options))
     else:
         model = g8.hf.from_pretrained(shared / "fp8", **options)
-    assert_matches(logits(model), logits(g8.hf.from_pretrained(shared / "fp8")))
+    assert_matches(logits(model), logits(g8.hf.from_pretrained(shared / "fp8", device_map=DEVICE)))
 
 
 def blocks_that_ranks_would_cut(folder):
@@ -175,9 +211,9 @@ def blocks_that_ranks_would_cut(folder):
 
 CASES = [partial(ddp, adapters=adapters) for adapters in (False, True)]
 CASES += [partial(fsdp, name=name) for name in ("qwen3_moe", "llama4_text")]
-CASES += [
-    partial(case) for case in (fsdp_with_lora, fsdp_in_mixed_precision, fsdp_on_loading, blocks_that_ranks_would_cut)
-]
+CASES += [partial(case) for case in (fsdp_with_lora, fsdp_on_loading, blocks_that_ranks_would_cut)]
+CASES += [partial(fsdp_in_mixed_precision, recipe=recipe) for recipe in ("rowwise", "mxfp8", "mxfp4")]
+CASES += [partial(fsdp_on_llama4s_experts, freeze=freeze) for freeze in (False, True)]
 CASES += [
     partial(parallel, name=name, kind=kind, how=how, recipe=recipe)
     for name, kind, recipe in (
@@ -198,8 +234,14 @@ CASES += [
 ]
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for index, case in enumerate(CASES):
+    if DEVICE == "cuda":
+        # Rank 0's own store would listen on every interface.
+        dist.init_process_group("nccl", f"file://{sys.argv[1]}/store", rank=int(os.environ["RANK"]), world_size=2)
+    else:
+        dist.init_process_group("gloo")
+    first, step = map(int, sys.argv[2:] or (0, 1))  # so that several pairs of ranks can share the cases
+    cases = list(enumerate(CASES))[first::step]
+    for index, case in cases:
         folder = Path(sys.argv[1], str(index), str(dist.get_rank()))
         folder.mkdir(parents=True)
         try:
@@ -208,5 +250,5 @@ if __name__ == "__main__":
         except Exception:
             outcome = traceback.format_exc(-3)
         print(f"case {case.func.__name__} {case.keywords}: {outcome}\n", end="", flush=True)
-    print(f"ran {len(CASES)}\n", end="")
+    print(f"ran {len(cases)}\n", end="")
     dist.destroy_process_group()

@@ -86,7 +86,7 @@ UP = "model.layers.0.mlp.experts.2.up_proj.weight"
         (lambda state: state.pop(UP + "_scale"), "has no scale for it"),
         (lambda state: [state.pop(UP + end) for end in ("", "_scale")], r"must have shape \[3, 256, 256\]"),
         (lambda state: state.update({UP + "_scale": torch.ones(7, 3)}), r"a scale of shape \[7, 3\]"),
-        (lambda state: state.update({UP: state[UP].view(torch.int8)}), "I8 among quantized weights"),
+        (lambda state: state.update({UP: state[UP].view(torch.int8)}), "int8 among quantized weights"),
         (lambda state: state.update({UP + "_scale_2": torch.ones(1)}), "weight_scale_2"),
     ],
 )

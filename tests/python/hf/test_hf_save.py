@@ -42,7 +42,7 @@ def test_compressed_tensors_reads_it(recipe, tmp_path):
     eager = build(hidden_size=256, moe_intermediate_size=256)
     model = copy.deepcopy(eager)
     g8.hf.enable(model, recipe, freeze=True)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, checkpoint_format="compressed-tensors")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     (scheme,) = library.QuantizationConfig.model_validate(settings).config_groups.values()
     compressor = library.BaseCompressor.get_value_from_registry(scheme.format)
@@ -69,7 +69,7 @@ def test_transformers_alone_reads_it(tmp_path):
     [
         ("qwen3_moe", "mlp.experts.3.up_proj.weight", (192, 128)),
         ("mixtral", "block_sparse_moe.experts.3.w3.weight", (128, 128)),
-        ("granitemoe", "block_sparse_moe.input_linear.weight", (4, 192, 128)),
+        ("granitemoe", "block_sparse_moe.experts.3.up_proj.weight", (96, 128)),
         ("llama4_text", "feed_forward.experts.3.up_proj.weight", (96, 128)),
     ],
 )

@@ -1,7 +1,5 @@
 """`load_state_dict` into frozen experts, and accelerate's offloading."""
 
-import copy
-
 import pytest
 import torch
 from hf_models import (
@@ -9,6 +7,7 @@ from hf_models import (
     assert_matches,
     build,
     experts_of,
+    frozen,
     load_natively,
     logits,
     reference_logits,
@@ -20,12 +19,6 @@ from hf_models import (
 import grouped_fp8 as g8
 
 ORDERS = ["qwen3_moe", "gpt_oss", "llama4_text"]
-
-
-def frozen(model, recipe="rowwise"):
-    model = copy.deepcopy(model)
-    g8.hf.enable(model, recipe, freeze=True)
-    return model
 
 
 def addresses(model):
