@@ -32,7 +32,8 @@ FULL_LAYERS, FULL_VOCABULARY = 48, 151936
 DEVICE = "cuda"
 BATCHES = (1, 16, 128)  # of generation
 CONTEXT = 64  # tokens before the generated one
-SHAPES = ((1, 1024), (1, 4096), (4, 4096))  # sequences and their length, for prefill and LoRA
+NEW_TOKENS = 32  # of a call of generate
+SHAPES = ((1, 1024), (1, 4096), (4, 4096))  # sequences and their length, for prefill and training
 _MAX_BATCHED_TOKENS = 16  # batched_mm copies an expert for each pick
 _MAX_ERROR = 0.15  # of a token's logits against BF16, the median
 _ROUNDS = 5
@@ -116,16 +117,28 @@ def generation(bf16: Any, ours: Any, in_graph: bool) -> Iterator[Row]:
         yield _row(f"a generated token, batch {batch}, {'CUDA graph' if in_graph else 'eager'}, ms", times)
 
 
-def _lora_steps(base: Any) -> list[tuple[float, float]]:
-    """The time and the peak memory of a step, for each shape."""
-    import peft
+def trainable_generation(bf16: Any, recipe: g8.RecipeName) -> Iterator[Row]:
+    """Whole calls of `generate`, in which transformers chooses its own backend."""
+    ours = copy.deepcopy(bf16)
+    g8.hf.enable(ours, recipe)
+    for batch in (each for each in BATCHES if each <= _MAX_BATCHED_TOKENS):
+        prompts = _tokens(ours, batch, CONTEXT)
+        options = {
+            "attention_mask": torch.ones_like(prompts),
+            "min_new_tokens": NEW_TOKENS,
+            "max_new_tokens": NEW_TOKENS,
+        }
+        models = {"default": bf16, "ours": ours}
+        times = _milliseconds({name: partial(each.generate, prompts, **options) for name, each in models.items()})
+        what = f"generate with trainable experts, batch {batch}, ms a token"
+        yield _row(what, {name: each / NEW_TOKENS for name, each in times.items()})
 
-    others = torch.cuda.memory_allocated() - base.get_memory_footprint()
-    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-    targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-    base.gradient_checkpointing_enable()
-    with torch.device(DEVICE):
-        model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, **targets)).train()
+
+def _training_steps(model: Any) -> list[tuple[float, float]]:
+    """The time and the peak memory of a step, for each shape."""
+    gc.collect()
+    others = torch.cuda.memory_allocated() - model.get_memory_footprint()
+    model.train().gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
     losses, figures = [], []
 
@@ -137,26 +150,38 @@ def _lora_steps(base: Any) -> list[tuple[float, float]]:
         optimizer.zero_grad()
         losses.append(loss.detach())
 
-    try:
-        for shape in SHAPES:
-            torch.cuda.reset_peak_memory_stats()
-            milliseconds = _milliseconds({"step": partial(step, _tokens(base, *shape))})["step"]
-            figures.append((milliseconds, (torch.cuda.max_memory_allocated() - others) / _GIB))
-            first, last = losses[-2 - _ROUNDS].item(), losses[-1].item()
-            print(f"LoRA on {shape}: the loss went from {first:.4f} to {last:.4f}", file=sys.stderr)
-            if not last < first:
-                raise RuntimeError("the loss did not fall")
-    finally:
-        model.unload().eval()
+    for shape in SHAPES:
+        torch.cuda.reset_peak_memory_stats()
+        milliseconds = _milliseconds({"step": partial(step, _tokens(model, *shape))})["step"]
+        figures.append((milliseconds, (torch.cuda.max_memory_allocated() - others) / _GIB))
+        first, last = losses[-2 - _ROUNDS].item(), losses[-1].item()
+        print(f"training on {shape}: the loss went from {first:.4f} to {last:.4f}", file=sys.stderr)
+        if not last < first:
+            raise RuntimeError("the loss did not fall")
     return figures
 
 
-def lora(bf16: Any, ours: Any) -> Iterator[Row]:
-    theirs = _lora_steps(bf16)
-    gc.collect()
-    for shape, plain, frozen in zip(SHAPES, theirs, _lora_steps(ours), strict=True):
-        yield f"a LoRA step, {shape[0]} x {shape[1]} tokens, ms", "grouped_mm", plain[0], frozen[0]
-        yield f"its peak memory, {shape[0]} x {shape[1]} tokens, GiB", "grouped_mm", plain[1], frozen[1]
+def _training(what: str, bf16: Any, ours: Any, prepare: Callable[[Any, bool], Any]) -> Iterator[Row]:
+    """Each trains a copy, which `prepare` gets along with whether it is ours."""
+    figures = [_training_steps(prepare(copy.deepcopy(model), index == 1)) for index, model in enumerate((bf16, ours))]
+    for shape, plain, converted in zip(SHAPES, *figures, strict=True):
+        yield f"{what}, {shape[0]} x {shape[1]} tokens, ms", "grouped_mm", plain[0], converted[0]
+        yield f"its peak memory, {shape[0]} x {shape[1]} tokens, GiB", "grouped_mm", plain[1], converted[1]
+
+
+def with_lora(model: Any, is_ours: bool) -> Any:
+    import peft
+
+    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    with torch.device(DEVICE):
+        return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, **targets))
+
+
+def _in_full(recipe: g8.RecipeName, model: Any, is_ours: bool) -> Any:
+    if is_ours:
+        g8.hf.enable(model, recipe)
+    return model
 
 
 def loading(recipe: g8.RecipeName) -> Iterator[Row]:
@@ -198,15 +223,18 @@ def main() -> None:
     )
     parts: dict[str, Iterator[Row]] = {
         "weights": weights(bf16, ours),
+        "LoRA": _training("a LoRA step", bf16, ours, with_lora),
+        "generate": trainable_generation(bf16, arguments.recipe),
+        "full fine-tuning": _training("a full fine-tuning step", bf16, bf16, partial(_in_full, arguments.recipe)),
         "prefill": prefill(bf16, ours),
         "eager generation": generation(bf16, ours, in_graph=False),
-        "LoRA": lora(bf16, ours),
         "generation in a graph": generation(bf16, ours, in_graph=True),
         "loading": loading(arguments.recipe),
     }
     rows, failures = [], []
     for name, part in parts.items():
         start = time.perf_counter()
+        gc.collect()
         try:
             for what, backend, plain, frozen in part:
                 rows.append([what, f"{plain:.2f}", backend, f"{frozen:.2f}", f"{plain / frozen:.2f}x"])
