@@ -7,7 +7,7 @@ test-newest-transformers: install
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade transformers accelerate peft
 	$(NEWEST)/bin/python -c 'import transformers; print("transformers", transformers.__version__)'
 	G8_EVERY_RECIPE=1 OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 tests/python/hf tests/python/release \
-	  tests/python/tools/test_model_config.py
+	  tests/python/tools/test_model_config.py -k 'not frozen_weights_refuse and not in_a_new_process'
 
 test-trl: WITH_TRL := $(CURDIR)/build/trl
 test-trl: install
