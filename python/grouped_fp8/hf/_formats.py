@@ -30,8 +30,8 @@ ANY_EXPERT = r"experts\.\d+\..*"  # engines and compressed-tensors look a layer 
 
 # The fine-grained format lists the plain layers, and an engine takes any that it names otherwise for FP8. So it is a
 # default only for these, whose names are tested in the engines.
-FINE_GRAINED_FAMILIES = {"afmoe", "deepseek_v3", "ernie4_5_moe", "exaone_moe", "gemma4_text", "glm4_moe", "granitemoe"}
-FINE_GRAINED_FAMILIES |= {"granitemoeshared", "hunyuan_v1_moe", "lfm2_moe", "minimax_m2", "mixtral", "nemotron_h"}
+FINE_GRAINED_FAMILIES = {"afmoe", "deepseek_v3", "ernie4_5_moe", "exaone_moe", "glm4_moe"}
+FINE_GRAINED_FAMILIES |= {"hunyuan_v1_moe", "lfm2_moe", "minimax_m2", "mixtral", "nemotron_h"}
 FINE_GRAINED_FAMILIES |= {"olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next"}
 
 _READABLE = "FP8, MXFP8 or MXFP4 in the fine-grained, compressed-tensors, ModelOpt, FBGEMM or gpt-oss format"
@@ -173,6 +173,11 @@ def _compressed_settings(contents: Contents) -> dict[str, Any]:
         "ignore": ignored,
         "kv_cache_scheme": _FLOAT8 | {"strategy": "tensor", "dynamic": False} if contents.has_cache_scales else None,
     }
+
+
+def refusal(format: Format) -> dict[str, str]:
+    """A setting that the engines ignore, and that transformers raises on and shows."""
+    return {"quantization_status" if format is COMPRESSED else "scale_fmt": "load with grouped_fp8.hf.from_pretrained"}
 
 
 def settings_for(format: Format, contents: Contents) -> dict[str, Any]:

@@ -71,6 +71,13 @@ def _stays_stacked(path: str, experts: Any, origin: Origin) -> str | None:
     return "gate and up share a block; use rowwise" if name == "gate_up_proj" and grid.block[0] > 1 and is_cut else None
 
 
+def _is_misread_by_transformers(path: str, experts: Any, origin: Origin) -> bool:
+    """By itself it would leave these experts random, or drop their scales."""
+    if type(experts).__name__ == "Llama4TextExperts":  # which it replaces with a module for each expert
+        return False
+    return bool(_stays_stacked(path, experts, origin)) or not _converter_of(f"{path}.{projections(experts)[0]}", origin)
+
+
 def _contents(model: Any, origin: Origin) -> Contents:
     contents = Contents({}, {}, any(map(_formats.CACHE_SCALE.search, origin.carried)))
     for path, module in model.named_modules():
@@ -108,7 +115,10 @@ def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
     # vLLM pads blocks that tensor parallelism would cut, but only in the fine-grained format.
     was_fine_grained = _formats.method_of(origin.settings) in ("fp8", "mxfp8")
     suits = blocks == {BLOCKS["blockwise"]} and model.config.model_type in _formats.FINE_GRAINED_FAMILIES
-    prefers = was_fine_grained if origin.settings else suits and not reason
+    is_misread = any(
+        _is_misread_by_transformers(path, each, origin) for path, each in frozen.items() if is_experts(each)
+    )
+    prefers = was_fine_grained if origin.settings else suits and not is_misread
     format = FINE_GRAINED if block and (asked == FINE_GRAINED.method if asked else prefers) else COMPRESSED
     is_all_mxfp4 = set(contents.experts.values()) == {MXFP4} and not any(contents.dense.values())
     if model.config.model_type == "gpt_oss" and is_all_mxfp4 and not asked:
@@ -119,6 +129,8 @@ def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
         warning = f"the engines share no format for MX experts; for {engine}, pass checkpoint_format={other.method!r}"
 
     settings = _formats.settings_for(format, contents)
+    if is_misread and format is not GPT_OSS:
+        settings |= _formats.refusal(format)
     if format.method == _formats.method_of(origin.settings):
         settings |= {key: origin.settings[key] for key in ("kv_cache_scheme", "scale_fmt") if origin.settings.get(key)}
     notes: dict[str, Any] = {}

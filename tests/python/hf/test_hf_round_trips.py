@@ -45,6 +45,14 @@ def assert_updates(model, folder, expected):
     assert_same_state(model, expected)
 
 
+def assert_transformers_alone_takes_all_or_raises(kind, folder):
+    try:
+        report = kind.from_pretrained(folder, output_loading_info=True)[1]
+    except Exception:  # of whatever kind the release has for a format that it cannot read
+        return
+    assert not [key for keys in report.values() for key in keys if "experts" in str(key)]
+
+
 def test_the_search_finds_them():
     assert len(FOLDERS) >= 55
 
@@ -59,6 +67,7 @@ def test_round_trip(family, tmp_path):
         g8.hf.enable(expected, recipe, freeze=True)
         assert_same_state(loaded, expected)
         loaded.save_pretrained(tmp_path / recipe)
+        assert_transformers_alone_takes_all_or_raises(type(plain), tmp_path / recipe)
         again = load(tmp_path / recipe)
         assert_same_state(again, expected)
         assert_updates(loaded, tmp_path / recipe, expected)

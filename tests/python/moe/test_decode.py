@@ -107,7 +107,10 @@ def draw_call(rng, batch):
     name, dtype = rng.choice(names), rng.choice(FLOATS)
     step = rng.choice([32 if name == "mxfp4" else 16, 128])
     hidden, inner = (step * round((most / step) ** rng.random()) for most in (8192, 2048))
-    groups, picks = rng.randint(1, rng.choice([6, 6 * batch])), rng.choice([1, 2, 4, 8, rng.randint(1, min(16, 32 // batch))])
+    groups, picks = (
+        rng.randint(1, rng.choice([6, 6 * batch])),
+        rng.choice([1, 2, 4, 8, rng.randint(1, min(16, 32 // batch))]),
+    )
     x = torch.randn(batch, hidden, device="cuda", dtype=dtype) * rng.choice([1, 1, 1, 1e-3, 30, 0])
     options = {
         "activation": rng.choice(["swiglu", "geglu", *GATES]),
