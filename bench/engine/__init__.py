@@ -1,1 +1,1 @@
-"""A whole vLLM engine with our backend, against the same engine with its own."""
+"""Whole models in vLLM and SGLang with our backend, against the same engines with their own."""

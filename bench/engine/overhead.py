@@ -1,23 +1,29 @@
-"""What the plugin and vLLM's modular kernel add to a layer in a CUDA graph."""
+"""What the plugin and vLLM's modular kernel add to a layer in a CUDA graph: python -m bench.engine.overhead"""
 
 from contextlib import nullcontext
-from typing import Any
 
+from . import settings  # noqa: F401
+
+# isort: split
 from vllm.platforms import current_platform
 
 from grouped_fp8._tools.timing import race
 from grouped_fp8.vllm import BACKEND, register
 
+from ..problems import require_kernels
 from ..reference import LAYER_ERROR, check
+from ..report import table
 from ..serving.layers import LAYERS, Batch, Weights, our_contenders
 from ..serving.measure import LayerGraph
 from ..serving.peers import vllm_layers
-from .process import BATCHES
+from .loads import BATCHES
 
 _ROUNDS = 25
 
 
-def measure(recipes: list[str]) -> list[dict[str, Any]]:
+def main() -> None:
+    require_kernels()
+    recipes = ["rowwise", "blockwise"]
     register()
     experts, weights, rows = current_platform.get_moe_backends()[BACKEND], Weights(LAYERS["qwen3-30b"]), []
     for recipe, direct in zip(recipes, our_contenders(recipes), strict=True):
@@ -27,5 +33,10 @@ def measure(recipes: list[str]) -> list[dict[str, Any]]:
                 plugin = vllm_layers._build(experts, recipe, tokens, nullcontext, weights)
                 graphs = {"moe": LayerGraph(direct.build(weights), batch), "plugin": LayerGraph(plugin, batch)}
                 check("the plugin", graphs["plugin"].result, batch.expected(batch.calls - 1), LAYER_ERROR)
-                rows.append({"recipe": recipe, "tokens": tokens, **race(graphs, _ROUNDS)})
-    return rows
+                times = race(graphs, _ROUNDS)
+                rows.append([recipe, tokens, times["moe"], times["plugin"], f"{times['plugin'] - times['moe']:+.2f}"])
+    print(table(["recipe", "tokens", "g8.moe, us", "plugin, us", "added"], rows))
+
+
+if __name__ == "__main__":
+    main()

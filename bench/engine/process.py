@@ -1,99 +1,90 @@
-"""An engine in a process of its own. Several start at once, and then take turns on the GPU."""
+"""An engine in a process of its own, which runs a load when it is asked to."""
 
 import multiprocessing
-import random
+import os
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..serving import peers  # noqa: F401
-from .model import WorkerExtension
+from .loads import Load, Server, Setup, random_prompts, tokens_per_second
+
+_CHECKED_TOKENS = 256
 
 
-class Load(NamedTuple):
-    prompts: int
-    prompt_tokens: int
-    new_tokens: int
-
-    @property
-    def counted_tokens(self) -> int:
-        return self.prompts * max(self.prompt_tokens, self.new_tokens)
+class EngineError(Exception):
+    """An engine stopped, was too slow to answer, or gave wrong results."""
 
 
-BATCHES = (1, 32, 256)
-LONG_PROMPT = 8192
-LOADS = {f"decode, batch {batch}": Load(batch, 8, 128) for batch in BATCHES}
-LOADS[f"prefill, {LONG_PROMPT} tokens"] = Load(8, LONG_PROMPT, 1)
+class Greeting(NamedTuple):
+    experts: str
+    log_probabilities: list[float]  # of one prompt
 
 
-def _run(llm: Any, load: Load, vocabulary: int, **options: Any) -> tuple[list[Any], float]:
-    from vllm import SamplingParams
+def _start(setup: Setup) -> Server:
+    if setup.engine == "vllm":
+        from .vllm_server import VllmServer
 
-    tokens = random.Random(0)
-    prompts = [
-        {"prompt_token_ids": tokens.choices(range(vocabulary), k=load.prompt_tokens)} for _ in range(load.prompts)
-    ]
-    sampling = SamplingParams(temperature=0, max_tokens=load.new_tokens, ignore_eos=True, detokenize=False, **options)
-    start = time.perf_counter()
-    results = llm.generate(prompts, sampling, use_tqdm=False)
-    return results, time.perf_counter() - start
+        return VllmServer(setup)
+    from .sglang_server import SglangServer
+
+    return SglangServer(setup)
 
 
-def _serve(pipe: Connection, folder: Path, backend: str, is_compiled: bool) -> None:
-    from vllm import LLM
-
-    compilation = {} if is_compiled else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    llm = LLM(
-        str(folder),
-        moe_backend=backend,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        max_model_len=LONG_PROMPT + 1,
-        max_num_batched_tokens=LONG_PROMPT,
-        max_num_seqs=max(BATCHES),
-        enable_prefix_caching=False,
-        gpu_memory_utilization=0.1,
-        kv_cache_memory_bytes=2**30,
-        kernel_config={"enable_jit_warmup": False},  # it compiles samplers that no load here uses
-        compilation_config={"cudagraph_capture_sizes": list(BATCHES), **compilation},
-        worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
-    )
-    (experts,) = llm.collective_rpc("redraw_weights")
-    vocabulary = llm.model_config.get_vocab_size()
-    (result,), _ = _run(llm, Load(1, 512, 1), vocabulary, prompt_logprobs=0)
-    for load in LOADS.values():  # compiles what is left to compile
-        _run(llm, load._replace(new_tokens=min(load.new_tokens, 8)), vocabulary)
-    pipe.send((experts, [entry.logprob for step in result.prompt_logprobs[1:] for entry in step.values()]))
-    while (load := pipe.recv()) is not None:
-        pipe.send(load.counted_tokens / _run(llm, load, vocabulary)[1])
-    llm.llm_engine.engine_core.shutdown()  # or this process would wait for the engine's own forever
+def _serve(pipe: Connection, setup: Setup, loads: list[Load]) -> None:
+    with (setup.folder / "log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    server, vocabulary = _start(setup), setup.model.vocabulary
+    try:
+        for load in loads:  # compiles what is left to compile
+            prompts = random_prompts(load.prompts, load.prompt_tokens, vocabulary)
+            server.generate(prompts, 1 + min(load.steps, 4))
+        (prompt,) = random_prompts(1, _CHECKED_TOKENS, vocabulary)
+        pipe.send(Greeting(server.experts, server.log_probabilities(prompt)))
+        while (load := pipe.recv()) is not None:
+            pipe.send(tokens_per_second(server, load, vocabulary))
+    finally:
+        server.stop()
+    os._exit(0)  # an orderly exit takes seconds, while the next engines wait for the memory
 
 
 class Engine:
-    def __init__(self, folder: Path, backend: str, is_compiled: bool) -> None:
+    """It imports at once, and loads its model after `begin`."""
+
+    def __init__(self, setup: Setup, loads: list[Load]) -> None:
         context = multiprocessing.get_context("spawn")
-        self._name = f"{folder.name} engine with --moe-backend {backend}"
+        setup.folder.mkdir(parents=True)
+        setup.model.write(setup.folder)
+        self._setup, self._is_ready = setup, False
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, folder, backend, is_compiled))
+        self._process = context.Process(target=_serve, args=(theirs, setup, loads))
         self._process.start()
         theirs.close()
 
-    def _receive(self) -> Any:
-        try:
-            return self._pipe.recv()
-        except EOFError:
-            raise SystemExit(f"bench: the {self._name} stopped; its error is above") from None
+    def _receive(self, deadline: float) -> Any:
+        with suppress(EOFError):
+            if self._pipe.poll(max(0, deadline - time.monotonic())):
+                return self._pipe.recv()
+        fault = "stopped" if time.monotonic() < deadline else "ran out of time"
+        raise EngineError(f"the engine with the backend {self._setup.backend!r} {fault}; see {self._setup.folder}/log")
 
-    def wait_until_ready(self) -> None:
-        """Learns its experts class, and its log-probabilities on one prompt."""
-        self.experts, self.log_probabilities = self._receive()
+    def begin(self) -> None:
+        self._setup.turn.touch()
 
-    def tokens_per_second(self, load: Load) -> float:
+    def greeting(self, deadline: float) -> Greeting:
+        greeting = self._receive(deadline)
+        self._is_ready = True
+        return greeting
+
+    def tokens_per_second(self, load: Load, patience: float) -> float:
         self._pipe.send(load)
-        return self._receive()
+        return self._receive(time.monotonic() + patience)
 
     def stop(self) -> None:
-        with suppress(BrokenPipeError):
-            self._pipe.send(None)
+        if self._is_ready:
+            with suppress(BrokenPipeError):
+                self._pipe.send(None)
+            self._process.join(10)
+        self._process.kill()  # SGLang's own processes end with their parent
+        self._process.join()

@@ -1,6 +1,8 @@
 .PHONY: test-sglang
 test-integrations: test-sglang
 
+SGLANG_TESTS ?= tests/python/sglang_plugin
+
 # On .venv's torch, though SGLang asks for a newer one: torchvision and sglang-kernel are the releases built for it.
 # With a GPU, SGLang needs its kernels. With none, its rotary embedding imports vLLM's.
 test-sglang: WITH_SGLANG := $(CURDIR)/build/sglang
@@ -10,4 +12,4 @@ test-sglang: install
 	$(WITH_SGLANG)/bin/python -m pip install --quiet --no-compile -r tests/environments/sglang.txt --no-warn-conflicts
 	$(WITH_SGLANG)/bin/python -m pip install --quiet --no-compile --no-deps 'sglang==1.0.*' 'torchvision==0.26.*' $(KERNELS)
 	$(WITH_SGLANG)/bin/python -c 'from importlib.metadata import version; print("sglang", version("sglang"))'
-	OMP_NUM_THREADS=1 $(WITH_SGLANG)/bin/python -m pytest -q tests/python/sglang_plugin
+	OMP_NUM_THREADS=1 $(WITH_SGLANG)/bin/python -m pytest -q $(SGLANG_TESTS)

@@ -2,6 +2,7 @@
 test-integrations: test-vllm
 
 VLLM_RELEASES ?= 0.35 0.36
+VLLM_TESTS ?= tests/python/vllm_plugin
 
 # vLLM's libraries use torch's stable ABI, so it runs on .venv's torch, though it asks for a newer one. The releases
 # share one environment, and each lies in a folder of its own.
@@ -14,5 +15,5 @@ test-vllm: install
 	  $(WITH_VLLM)/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target $$folder "vllm==$$release.*"; \
 	  export OMP_NUM_THREADS=1 PYTHONPATH=$$folder$(if $(PYTHONPATH),:$(PYTHONPATH)); \
 	  $(WITH_VLLM)/bin/python -c 'from importlib.metadata import version; print("vllm", version("vllm"))'; \
-	  $(WITH_VLLM)/bin/python -m pytest -q tests/python/vllm_plugin; \
+	  $(WITH_VLLM)/bin/python -m pytest -q $(VLLM_TESTS); \
 	done

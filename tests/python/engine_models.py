@@ -5,13 +5,14 @@ import json
 import torch
 import transformers
 from reference import rounded
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import grouped_fp8 as g8
 
 VOCABULARY = 512
 EXPERTS = "model.layers.0.mlp.experts"
 PLAIN = [f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"] + ["model.layers.0.mlp.gate", "lm_head"]
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def build(expert_seed=0, hidden=256, inner=128, layers=1):
@@ -27,6 +28,14 @@ def build_gpt_oss(expert_seed=0, hidden=160, inner=96, layers=1):
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": 8, "num_experts_per_tok": 4}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCABULARY}
     return _random_model(transformers.GptOssConfig(**sizes, swiglu_limit=7.0, num_hidden_layers=layers), expert_seed)
+
+
+def build_glm(expert_seed=0, hidden=256, inner=128, layers=1):
+    """It has a shared expert, and scales the sum of the routed ones."""
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": inner, "n_routed_experts": 8, "num_experts_per_tok": 4}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": VOCABULARY}
+    routing = {"n_shared_experts": 1, "routed_scaling_factor": 1.5, "first_k_dense_replace": 0}
+    return _random_model(transformers.Glm4MoeConfig(**sizes, **routing, num_hidden_layers=layers), expert_seed)
 
 
 def _random_model(config, expert_seed):
@@ -64,6 +73,26 @@ def save(model, folder, recipe=None, skip=()):
         g8.hf.enable(model, recipe, freeze=True, skip=skip)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def plain_layers(state):
+    is_plain = {name: tensor.dtype == torch.bfloat16 and tensor.ndim == 2 for name, tensor in state.items()}
+    return [name.removesuffix(".weight") for name in state if is_plain[name]]
+
+
+def save_as_fp8(model, folder, **settings):
+    """Blockwise, in the format of DeepSeek's and Qwen's checkpoints."""
+    save(model, folder, "blockwise")
+    state = load_file(folder / "model.safetensors")
+    state = {name + "_inv" * name.endswith("weight_scale"): tensor.clone() for name, tensor in state.items()}
+    rewrite(folder, state, FP8_BLOCKS | {"ignored_layers": plain_layers(state)} | settings)
+
+
+def in_float32(model):
+    """A quantized model, back in transformers' own code with the values that it was rounded to."""
+    g8.hf.disable(model.float())
+    model.set_experts_implementation("eager")
+    return model.eval()
 
 
 def rewrite(folder, state, settings):

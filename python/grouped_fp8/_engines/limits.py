@@ -1,12 +1,13 @@
 """The devices and sizes that rule a layer out, in any engine. Each function gives the reason, or None."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 
 from .. import backend
 
-BLOCK = [128, 128]
+BLOCK = (128, 128)
 MX_BLOCK = 32
 _MAX_EXPERTS = 4096
 _ROW_ALIGNMENT = 16  # FP8 weights whose rows are not aligned to this would be copied on every call
@@ -33,8 +34,8 @@ def size_fault(experts: int, hidden: int, inner: int, is_mx: bool = False) -> st
     return None
 
 
-def block_fault(block: list[int] | None) -> str | None:
+def block_fault(block: Sequence[int] | None, wanted: tuple[int, int] = BLOCK) -> str | None:
     """For FP8 weights. Those with no blocks have None."""
-    if block is None or list(block) == BLOCK:
+    if block is None or tuple(block) == wanted:
         return None
-    return f"weight blocks must be {BLOCK}, got {list(block)}"
+    return f"weight blocks must be {list(wanted)}, got {list(block)}"

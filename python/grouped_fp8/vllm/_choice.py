@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import vllm
@@ -15,8 +16,9 @@ from .._engines import BACKEND
 from .._engines.ledger import Ledger
 from .._engines.limits import block_fault
 from ._experts import Experts
+from ._half_blocks import GroupedFp8HalfBlockExperts, has_half_blocks
 from ._mx import mx_method, mx_recipe
-from ._offer import FLAG, RELEASES, withdrawn
+from ._offer import FLAG, RELEASES, offering
 
 Build = Callable[[], Any]  # makes vLLM's own quantization method, for the backend that the layer's config names
 
@@ -52,7 +54,8 @@ def _fp8_method(engine: Any, probe: Any, build: Build) -> Any:
             "scale_fmt 'ue8m0' asks for activation scales that are powers of two; VLLM_USE_DEEP_GEMM_E8M0=0 accepts "
             "float32 ones"
         )
-    method = build()
+    with offering(GroupedFp8HalfBlockExperts) if has_half_blocks(probe) else nullcontext():
+        method = build()
     if not issubclass(method.experts_cls or object, Experts):
         raise ValueError(f"{type(method).__name__} chooses its own kernels")
     return method
@@ -61,7 +64,7 @@ def _fp8_method(engine: Any, probe: Any, build: Build) -> Any:
 def _our_method(engine: Any, layer: Any, build: Build) -> Any:
     config = layer.moe_config
     config.moe_backend = "auto"
-    with withdrawn(), skip_checkpoint_backend_selection():
+    with offering(None), skip_checkpoint_backend_selection():
         probe = build()  # it knows the checkpoint's format, and has chosen no kernel
     config.moe_backend = BACKEND
     if config.is_lora_enabled:  # 0.35 says so of every layer, even those that it gives no adapters
@@ -83,7 +86,7 @@ def choose_method(layer: Any, build: Build) -> Any:
         ledger.note(layer.layer_name, None)
         return method
     vars(layer.moe_config).update(settings, moe_backend="auto")  # which undoes any padding that was meant for us
-    with withdrawn():
+    with offering(None):
         method = build()
     ledger.report_on_load(method, _logger.warning, engine.parallel_config.pipeline_parallel_size == 1)
     return method

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 from .. import QuantizedTensor, Recipe, backend, experts, moe
 from .._engines import BACKEND
-from .._engines.limits import block_fault
+from .._engines.limits import BLOCK, block_fault
 from ._overlap import sharing_sms
 from ._support import EXECUTED_KEYS, activations, layer_fault
 
@@ -27,12 +27,14 @@ _NO_WORKSPACE = (0,)  # intermediate results come from torch's allocator, where 
 class Experts(mk.FusedMoEExpertsModular):
     """It holds no tensor. Each call wraps vLLM's own, so weights that were reloaded or moved are the ones read."""
 
+    weight_block = BLOCK  # what a blockwise scale covers, as vLLM holds them
+
     def __init__(
         self, moe_config: Any, quant_config: Any, max_num_tokens: int | None = None, num_dispatchers: int | None = None
     ) -> None:
         super().__init__(moe_config, quant_config, max_num_tokens, num_dispatchers)
         # For compressed-tensors, vLLM names 128 x 128 when it chooses, whatever the checkpoint's blocks are.
-        if fault := block_fault(self.block_shape):
+        if fault := block_fault(self.block_shape, self.weight_block):
             raise ValueError(f"--moe-backend {BACKEND}: {fault}")
         self._activations = activations(self.activation_config)
         self._recipe = _ROWWISE if self.block_shape is None else _BLOCKWISE
@@ -85,9 +87,12 @@ class Experts(mk.FusedMoEExpertsModular):
             return self._recipe
         return _MXFP4 if weight.dtype == torch.uint8 else _MXFP8
 
-    def _operands(self, x: Tensor, x_scale: Tensor | None, w1: Tensor, w2: Tensor) -> tuple[Any, Any, Any]:
+    def _weights(self, w1: Tensor, w2: Tensor) -> tuple[Any, Any]:
         recipe = _TENSORWISE if self._is_tensorwise else self._recipe_for(w1)
-        weights = QuantizedTensor(w1, self.w1_scale, recipe), QuantizedTensor(w2, self.w2_scale, recipe)
+        return QuantizedTensor(w1, self.w1_scale, recipe), QuantizedTensor(w2, self.w2_scale, recipe)
+
+    def _operands(self, x: Tensor, x_scale: Tensor | None, w1: Tensor, w2: Tensor) -> tuple[Any, Any, Any]:
+        weights = self._weights(w1, w2)
         if x_scale is None:
             return x, *weights
         if self._recipe is _ROWWISE:  # vLLM has a scale for each row, for each slab, or for all

@@ -11,7 +11,7 @@ from .._engines.releases import Releases
 FLAG = f"--moe-backend {BACKEND}"
 RELEASES = Releases("vLLM", oldest=(0, 35), newest=(0, 36))
 
-_is_withdrawn = ContextVar("is_withdrawn", default=False)
+_forced: ContextVar[dict[str, type] | None] = ContextVar("forced", default=None)
 
 
 def version_fault() -> str | None:
@@ -39,9 +39,11 @@ def _is_named(config: Any) -> bool:
 def offered() -> dict[str, type]:
     from vllm.config import get_current_vllm_config_or_none
 
+    if (forced := _forced.get()) is not None:
+        return forced
     # With no config, vLLM is checking the backend's name. With one it is choosing, and "auto" would try ours first.
     config = get_current_vllm_config_or_none()
-    if _is_withdrawn.get() or (config is not None and not _is_named(config)):
+    if config is not None and not _is_named(config):
         return {}
     if version_fault():
         return {BACKEND: _WrongVersion}
@@ -51,10 +53,10 @@ def offered() -> dict[str, type]:
 
 
 @contextmanager
-def withdrawn() -> Iterator[None]:
-    """Lets vLLM choose for a layer as if we were not installed."""
-    token = _is_withdrawn.set(True)
+def offering(experts: type | None) -> Iterator[None]:
+    """Has vLLM choose for a layer with this class as ours or, given None, as if we were not installed."""
+    token = _forced.set({BACKEND: experts} if experts else {})
     try:
         yield
     finally:
-        _is_withdrawn.reset(token)
+        _forced.reset(token)

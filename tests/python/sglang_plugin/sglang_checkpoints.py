@@ -3,18 +3,19 @@
 import json
 
 import torch
-from engine_models import rewrite, save
+from engine_models import FP8_BLOCKS, plain_layers, rewrite, save, save_as_fp8
 from safetensors.torch import load_file
 
+import grouped_fp8 as g8
+
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-_BLOCKS = _FP8 | {"weight_block_size": [128, 128]}
 # The recipe; the settings, where they are not compressed-tensors'; and the name of the scales.
 FORMATS = {
-    "fp8-block": ("blockwise", _BLOCKS, "weight_scale_inv"),
+    "fp8-block": ("blockwise", FP8_BLOCKS, "weight_scale_inv"),
     "fp8-tensor": ("tensorwise", _FP8, "weight_scale"),
     "modelopt": ("tensorwise", {"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale"),
     "mxfp8": ("mxfp8", _FP8 | {"quant_method": "mxfp8"}, "weight_scale_inv"),
-    "deepseek-v4": ("mxfp4", _BLOCKS | {"routed_experts_quant_method": "mxfp4"}, "weight_scale_inv"),
+    "deepseek-v4": ("mxfp4", FP8_BLOCKS | {"routed_experts_quant_method": "mxfp4"}, "weight_scale_inv"),
     "compressed-tensor": ("tensorwise", {}, "weight_scale"),
     "compressed-channel": ("rowwise", {}, "weight_scale"),
     "compressed-block": ("blockwise", {}, "weight_scale"),
@@ -32,9 +33,19 @@ def write(model, folder, format, keep_packed=False, skip=()):
         if not keep_packed:  # as the loaders of Kimi-K3 and DeepSeek rename them
             name = name.removesuffix("_packed")
         state[name.replace("weight_scale", scale_name)] = tensor.clone()
-    plain = [
-        name.removesuffix(".weight") for name, each in state.items() if each.dtype == torch.bfloat16 and each.ndim == 2
-    ]
+    plain = plain_layers(state)
     settings = settings or json.loads((folder / "config.json").read_text())["quantization_config"]
     rewrite(folder, state, settings | {"ignore": plain, "ignored_layers": plain})
     return str(folder)
+
+
+def write_with_shared_experts(model, folder):
+    """Blockwise, with the shared experts in FP8 too, as SGLang needs to fuse them. The model's are rounded alike."""
+    save_as_fp8(model, folder)
+    state = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name, weight in model.named_parameters():
+        if ".shared_experts." in name:
+            rounded = g8.quantize_weight(weight, "blockwise")
+            state |= {name: rounded.data.contiguous(), f"{name}_scale_inv": rounded.scale.contiguous()}
+            weight.copy_(rounded.dequantize())
+    rewrite(folder, state, FP8_BLOCKS | {"ignored_layers": plain_layers(state)})

@@ -1,42 +1,53 @@
-"""sglang_worker.py OPTIONS FOLDER...: prints an engine's log-probabilities, as it loads each checkpoint in turn."""
+"""A whole SGLang engine, which starts its own ranks. engine_runs.py starts it."""
 
 import json
 import os
 import sys
+from pathlib import Path
 
-PROMPTS = [[(37 * i * j + j) % 512 for i in range(40)] for j in (1, 2, 3, 5)]
-FORCED, STEPS = [7, 8, 9, 10], 6  # each prompt may go on with one token only, so that the text is known
-SCORED = list(range(16, 512))
+from sglang_setup import OPTIONS
+
+# isort: split
+from bench.engine.settings import meet_in_file
+from engine_runs import NEW_TOKENS, PROMPTS, SCORED, Reply, pose_as_own_host, shares_one_gpu
+
+if shares_one_gpu():
+    pose_as_own_host()  # each rank imports this file
 
 
-def log_probabilities(engine):
-    options = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True}
-    sampling = [options | {"logit_bias": {str(token): 50}} for token in FORCED]
+def reply(prompt, result):
+    info = result["meta_info"]
+    prefill = [entry[0] for entry in info["input_token_logprobs"][1:]]
+    decode = [[entry[0] for entry in step] for step in info["output_token_ids_logprobs"][1:]]
+    return Reply(prompt + list(result["output_ids"]), prefill, decode)
+
+
+def replies(engine):
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
     results = engine.generate(
         input_ids=PROMPTS, sampling_params=sampling, return_logprob=True, logprob_start_len=0, token_ids_logprob=SCORED
     )
-    infos = [result["meta_info"] for result in results]
-    return {
-        "prefill": [[entry[0] for entry in info["input_token_logprobs"][1:]] for info in infos],
-        "decode": [[[entry[0] for entry in step] for step in info["output_token_ids_logprobs"][1:]] for info in infos],
-    }
+    return list(map(reply, PROMPTS, results))
 
 
-if __name__ == "__main__":
-    from sglang_setup import OPTIONS
+def main(result, options, first, *later):
+    from sglang.srt.entrypoints import engine as launcher
 
-    # isort: split
-    import sglang
-
-    options, first, *later = sys.argv[1:]
-    # Its own store would listen on every interface.
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{first}.{os.getpid()}.group"
-    engine = sglang.Engine(model_path=first, log_level="warning", **OPTIONS | json.loads(options))
+    meet_in_file(Path(result).with_name("group"))
+    if shares_one_gpu():
+        launcher.compute_local_gpu_id = lambda *arguments, **keywords: 0
+    os.environ["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # other tests may be on the same GPU
+    engine = launcher.Engine(model_path=first, log_level="info", **OPTIONS | json.loads(options))
     try:
-        print("RESULT", json.dumps(log_probabilities(engine)), flush=True)
+        answers = [replies(engine)]
         for folder in later:
             is_updated, message, *_ = engine.update_weights_from_disk(folder)
             assert is_updated, message
-            print("RESULT", json.dumps(log_probabilities(engine)), flush=True)
+            answers.append(replies(engine))
+        Path(result).write_text(json.dumps({"replies": answers}))
     finally:
         engine.shutdown()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

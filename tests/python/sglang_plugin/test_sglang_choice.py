@@ -16,6 +16,7 @@ from sglang_checkpoints import write
 from sglang_loading import check
 
 from grouped_fp8.sglang import register
+from grouped_fp8.sglang._choice import own_backend
 from grouped_fp8.sglang._name import RELEASES
 
 SECOND = "model.layers.1.mlp.experts"
@@ -64,6 +65,13 @@ def test_an_unquantized_layer_goes_to_sglang_with_one_line(load, tmp_path, caplo
 def test_a_bf16_checkpoint_is_declined_as_it_loads(load, tmp_path, options, reason):
     with pytest.raises(ValueError, match=f"can serve no layer.*{EXPERTS} .*{reason}"):
         load(save(build(), tmp_path), **options)
+
+
+def test_mxfp8_is_accepted_on_hopper_only_when_we_are_named(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("sglang.srt.model_loader.loader.get_device_capability", lambda: (9, 0))
+    config = load(write(build(), tmp_path, "mxfp8")).get_submodule(EXPERTS).quant_config
+    with own_backend():
+        assert config.get_min_capability() == 100
 
 
 def test_lora_is_declined(load, tmp_path):

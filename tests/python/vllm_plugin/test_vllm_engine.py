@@ -1,78 +1,93 @@
-"""A real vLLM engine with our backend, against the same engine with vLLM's own. Decoding runs in CUDA graphs."""
+"""Whole vLLM engines with our backend, against transformers in float32. Decoding runs in CUDA graphs."""
 
-import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vllm_setup import COMPILATION_MODE
 
 # isort: split
+import engine_runs
 import pytest
-import torch
-from engine_models import build, save
+from engine_models import EXPERTS, build, build_gpt_oss, far_apart, in_float32, save, save_as_fp8
+
+import grouped_fp8 as g8
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 SIZES = {"hidden": 1024, "inner": 512, "layers": 2}
-GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-OURS = {"moe_backend": "grouped_fp8"}
-TOLERANCE = 0.08  # two FP8 backends round apart, and a few tokens then pick other experts
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4]}
+OURS = "GroupedFp8Experts"
 
 
-def serve(folders, **options):
-    """One result for each checkpoint. The later ones are reloaded in place."""
-    options = {"compilation_config": GRAPHS, **options}
-    command = [sys.executable, str(Path(__file__).with_name("engine_worker.py")), json.dumps(options), *folders]
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-6000:]
-    return [json.loads(line.removeprefix("RESULT")) for line in run.stdout.splitlines() if line.startswith("RESULT")]
+def checkpoint(folder, format, seed, sizes):
+    """Returns the model, quantized as the engine will hold it."""
+    if format == "gpt-oss":
+        model, format = build_gpt_oss(seed, hidden=960, inner=960, layers=2), "mxfp4"
+    else:
+        model = build(seed, **SIZES | sizes)
+    if format == "fp8-block":
+        save_as_fp8(model, folder)
+    elif format == "bf16":
+        save(model, folder)
+        g8.hf.enable(model, "blockwise", freeze=True)
+    elif format == "mixed":
+        save(model, folder, "rowwise", skip=[EXPERTS])
+    else:  # under MXFP8 the first layer is exact, and the second is folded
+        save(far_apart(model) if format == "mxfp8" else model, folder, format)
+    return model
 
 
-def serve_side_by_side(*engines):
-    """Each engine is its checkpoints and its options. One takes a minute or more to start."""
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda engine: serve(engine[0], **engine[1]), engines))
+def check(home, format, ranks=1, reloads=1, sizes=None, **options):
+    """Returns the facts that the worker reports."""
+    folders = [home / str(seed) for seed in range(1 + reloads)]
+    models = [in_float32(checkpoint(folder, format, seed, sizes or {})) for seed, folder in enumerate(folders)]
+    worker, options = Path(__file__).with_name("vllm_worker.py"), {"compilation_config": GRAPHS} | options
+    replies, facts = engine_runs.serve(worker, folders, ranks, **options)
+    engine_runs.check_replies(replies, models)
+    return facts
 
 
-def distances(result, other):
-    """The mean difference between log-probabilities, as a share of their spread, in prefill and in decoding."""
-    pairs = [(torch.tensor(result[phase]), torch.tensor(other[phase])) for phase in ("prefill", "decode")]
-    return [round(((left - right).abs().mean() / right.std()).item(), 4) for left, right in pairs]
+@pytest.mark.parametrize(
+    ("format", "placement"),
+    [("fp8-block", {"enable_expert_parallel": True}), ("rowwise", {})],
+    ids=["whole-experts", "split-experts"],
+)
+def test_data_parallelism_sends_quantized_tokens(tmp_path, format, placement):
+    options = {"data_parallel_size": 2, "all2all_backend": "allgather_reducescatter"} | placement
+    facts = check(tmp_path, format, ranks=2, reloads=0, **options)
+    assert facts["experts"] == [OURS] * 2 and facts["arrives_quantized"]
+    assert facts["down"] == ([4, 1024, 512] if placement else [8, 1024, 256])
 
 
-def check(folders, **options):
-    """vLLM's own backend starts afresh on each checkpoint, because it has hung after reloading tensorwise weights."""
-    ours, *fresh = serve_side_by_side((folders, OURS | options), *(([folder], options) for folder in folders))
-    theirs = [result for (result,) in fresh]
-    assert ours[0]["experts"] == ["GroupedFp8Experts"]
-    assert "GroupedFp8Experts" not in theirs[0]["experts"]
-    apart = [distances(*pair) for pair in zip(ours, theirs, strict=True)]
-    print(theirs[0]["experts"], "is", apart, "from ours; the reload moved", distances(ours[0], ours[1]))
-    assert max(map(max, apart)) < TOLERANCE
-    assert min(distances(ours[0], ours[1])) > 5 * TOLERANCE  # so the experts matter, and the graphs saw the new ones
+def test_tensor_parallelism_that_cuts_a_block(tmp_path):
+    facts = check(tmp_path, "fp8-block", ranks=2, sizes={"inner": 384}, tensor_parallel_size=2)
+    assert facts["experts"] == ["GroupedFp8HalfBlockExperts"] * 2 and facts["down"] == [8, 1024, 192]
 
 
-def checkpoints(folder, recipe=None):
-    return [save(build(seed, **SIZES), folder / str(seed), recipe) for seed in range(2)]
+def test_tensor_parallelism_with_biases(tmp_path):
+    facts = check(tmp_path, "gpt-oss", ranks=2, reloads=0, tensor_parallel_size=2)
+    assert facts["experts"] == [OURS] * 2 and facts["down"] == [8, 960, 480 // 2]
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"])
-def test_what_save_pretrained_wrote(tmp_path, recipe):
-    check(checkpoints(tmp_path, recipe))
-
-
-def test_online_quantization(tmp_path):
-    check(checkpoints(tmp_path), quantization="online", quantization_config={"moe": "fp8_per_block"})
+def test_expert_parallelism(tmp_path):
+    facts = check(tmp_path, "mxfp8", ranks=2, reloads=0, tensor_parallel_size=2, enable_expert_parallel=True)
+    assert facts["experts"] == [OURS] * 2 and facts["down"] == [4, 1024, 512]
 
 
 def test_compilation(tmp_path):
-    folders = checkpoints(tmp_path, "rowwise")[:1]
-    compilation = {"compilation_config": GRAPHS | {"mode": COMPILATION_MODE}}
-    compiled, eager = serve_side_by_side((folders, OURS | compilation), (folders, OURS))
-    apart = distances(compiled[0], eager[0])
-    print("compiling moved", apart)
-    assert compiled[0]["experts"] == ["GroupedFp8Experts"] and max(apart) < TOLERANCE
+    facts = check(tmp_path, "rowwise", reloads=0, compilation_config=GRAPHS | {"mode": COMPILATION_MODE})
+    assert facts["experts"] == [OURS] * 2
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "gpt-oss", "fp8-block", "tensorwise"])
+def test_each_format_is_served_and_reloaded(tmp_path, format):
+    assert check(tmp_path, format)["experts"] == [OURS] * 2
+
+
+def test_an_unquantized_layer_runs_on_vllms_backend_beside_ours(tmp_path):
+    theirs, ours = check(tmp_path, "mixed")["experts"]
+    assert ours == OURS and not theirs.startswith("GroupedFp8")
+
+
+def test_online_quantization(tmp_path):
+    facts = check(tmp_path, "bf16", quantization="online", quantization_config={"moe": "fp8_per_block"})
+    assert facts["experts"] == [OURS] * 2

@@ -1,21 +1,18 @@
 """Layers that go to vLLM's own backend, and engines that do not name ours."""
 
 import logging
-from pathlib import Path
 
 import vllm_setup  # noqa: F401
 
 # isort: split
 import pytest
 import vllm
-from engine_models import EXPERTS, PLAIN, build, rewrite, rounded_experts, save
-from safetensors.torch import load_file
+from engine_models import EXPERTS, build, rounded_experts, save, save_as_fp8
 from vllm.config import replace, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 from vllm_loading import check
 
 SECOND = "model.layers.1.mlp.experts"
-BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture
@@ -63,9 +60,7 @@ def test_an_unquantized_draft_model_goes_to_vllm(load, tmp_path, warnings):
 def blockwise(folder, **settings):
     source = build()
     wanted = rounded_experts(source, "blockwise")
-    state = load_file(Path(save(source, folder, "blockwise")) / "model.safetensors")
-    state = {name.replace("weight_scale", "weight_scale_inv"): tensor for name, tensor in state.items()}
-    rewrite(folder, state, BLOCKS | {"ignored_layers": PLAIN} | settings)
+    save_as_fp8(source, folder, **settings)
     return wanted
 
 

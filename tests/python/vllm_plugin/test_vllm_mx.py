@@ -9,7 +9,18 @@ import vllm_setup  # noqa: F401
 # isort: split
 import pytest
 import torch
-from engine_models import EXPERTS, PLAIN, build, build_gpt_oss, far_apart, rewrite, rounded_experts, save, served
+from engine_models import (
+    EXPERTS,
+    FP8_BLOCKS,
+    PLAIN,
+    build,
+    build_gpt_oss,
+    far_apart,
+    rewrite,
+    rounded_experts,
+    save,
+    served,
+)
 from engine_reference import error, expected
 from layers import tolerance
 from reference import ACTIVATIONS, FP8, values
@@ -23,7 +34,6 @@ from vllm_loading import DEVICE, check
 import grouped_fp8 as g8
 from grouped_fp8.vllm._experts import GroupedFp8BatchedExperts
 
-DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FP8_INPUTS = {"dynamic": True, "num_bits": 8, "type": "float", "strategy": "token", "symmetric": True}
 
 
@@ -53,8 +63,8 @@ def test_compressed_tensors_is_loaded_and_reloaded(load, tmp_path, monkeypatch, 
         ("mxfp8", {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": PLAIN}, {}),
         ("mxfp8", {"quant_method": "mxfp8", "ignored_layers": PLAIN}, {}),
         ("mxfp4", {"quant_method": "mxfp4"}, {}),
-        ("mxfp4", DEEPSEEK | {"store_dtype": "mxfp4", "ignored_layers": PLAIN}, {}),
-        ("mxfp4", DEEPSEEK | {"scale_fmt": "ue8m0", "ignored_layers": PLAIN}, {"quantization": "deepseek_v4_fp8"}),
+        ("mxfp4", FP8_BLOCKS | {"store_dtype": "mxfp4", "ignored_layers": PLAIN}, {}),
+        ("mxfp4", FP8_BLOCKS | {"scale_fmt": "ue8m0", "ignored_layers": PLAIN}, {"quantization": "deepseek_v4_fp8"}),
     ],
     ids=["modelopt", "minimax", "mxfp4", "store_dtype", "deepseek_v4"],
 )
@@ -89,13 +99,17 @@ def test_what_llm_compressor_wrote(load, tmp_path, inputs):
     check(load(folder)[1], torch.cat([stacked("gate"), stacked("up")], 1), stacked("down"), "rowwise")
 
 
-def test_gpt_oss(load, tmp_path):
-    source = build_gpt_oss()
-    experts = source.get_submodule(EXPERTS)
-    wanted = rounded_experts(source, "mxfp4")
-    biases = [bias.clone().to(DEVICE) for bias in (experts.gate_up_proj_bias, experts.down_proj_bias)]
-    _, model = load(save(source, tmp_path, "mxfp4"))
-    check(model, *wanted, "rowwise", activation=ACTIVATIONS["gpt_oss"], biases=biases)
+def test_gpt_oss_is_loaded_and_reloaded(load, tmp_path):
+    for seed in range(2):
+        source = build_gpt_oss(seed)
+        experts, wanted = source.get_submodule(EXPERTS), rounded_experts(source, "mxfp4")
+        biases = [bias.clone().to(DEVICE) for bias in (experts.gate_up_proj_bias, experts.down_proj_bias)]
+        folder = save(source, tmp_path / str(seed), "mxfp4")
+        if seed == 0:
+            config, model = load(folder)
+        else:
+            reload(config, model, folder)
+        check(model, *wanted, "rowwise", activation=ACTIVATIONS["gpt_oss"], biases=biases)
     assert model.get_submodule(EXPERTS).routed_experts.w2_weight.shape == (8, 160, 96 // 2)  # with no padding
 
 

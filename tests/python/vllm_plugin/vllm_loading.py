@@ -6,6 +6,7 @@ import vllm_setup  # noqa: F401
 
 # isort: split
 import torch
+from bench.engine.settings import spare_vllm_a_second_import
 from engine_models import EXPERTS
 from engine_reference import error, expected
 from layers import tolerance
@@ -41,6 +42,7 @@ def worker(tmp_path, monkeypatch):
         monkeypatch.setattr(
             "vllm.model_executor.layers.fused_moe.experts.cpu_moe.cpu_prepack_moe_weight", lambda w, _: w
         )
+    spare_vllm_a_second_import()
     workspace.init_workspace_manager(torch.device(DEVICE))
     yield load
     workspace.reset_workspace_manager()
@@ -48,9 +50,9 @@ def worker(tmp_path, monkeypatch):
     distributed.destroy_distributed_environment()
 
 
-def check(model, up, down, recipe, path=EXPERTS, **options):
+def check(model, up, down, recipe, path=EXPERTS, experts="GroupedFp8Experts", **options):
     layer = model.get_submodule(path).routed_experts
-    assert type(layer.quant_method.moe_kernel.fused_experts).__name__ == "GroupedFp8Experts"
+    assert type(layer.quant_method.moe_kernel.fused_experts).__name__ == experts
     x = torch.randn(40, up.shape[-1], device=DEVICE)
     weights, ids = torch.randn(40, len(up), device=DEVICE).softmax(-1).topk(2)
     result = layer.quant_method.apply(layer, x, weights, ids, None, None)

@@ -9,10 +9,8 @@ import torch
 
 if find_spec("vllm") is None:
     pytest.skip("needs vLLM; `make test-vllm` installs it", allow_module_level=True)
-import_module("bench.serving.peers")
+import_module("bench.engine.settings")
 os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"  # or vLLM rounds block scales to powers of two, unlike the reference
-os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_DEEP_GEMM_WARMUP="skip")  # both compile for minutes
-os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 if not torch.cuda.is_available():
     # Its CPU platform insists on Triton, which counts as present with no driver only if the GPUs are hidden.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
