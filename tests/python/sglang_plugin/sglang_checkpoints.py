@@ -3,7 +3,7 @@
 import json
 
 import torch
-from engine_models import FP8_BLOCKS, plain_layers, rewrite, save, save_as_fp8
+from engine_models import FP8_BLOCKS, plain_layers, rewrite, save
 from safetensors.torch import load_file
 
 import grouped_fp8 as g8
@@ -15,6 +15,7 @@ FORMATS = {
     "fp8-tensor": ("tensorwise", _FP8, "weight_scale"),
     "modelopt": ("tensorwise", {"quant_method": "modelopt", "quant_algo": "FP8"}, "weight_scale"),
     "mxfp8": ("mxfp8", _FP8 | {"quant_method": "mxfp8"}, "weight_scale_inv"),
+    "modelopt-mxfp8": ("mxfp8", {"quant_method": "modelopt", "quant_algo": "MXFP8"}, "weight_scale"),
     "deepseek-v4": ("mxfp4", FP8_BLOCKS | {"routed_experts_quant_method": "mxfp4"}, "weight_scale_inv"),
     "compressed-tensor": ("tensorwise", {}, "weight_scale"),
     "compressed-channel": ("rowwise", {}, "weight_scale"),
@@ -39,13 +40,16 @@ def write(model, folder, format, keep_packed=False, skip=()):
     return str(folder)
 
 
-def write_with_shared_experts(model, folder):
-    """Blockwise, with the shared experts in FP8 too, as SGLang needs to fuse them. The model's are rounded alike."""
-    save_as_fp8(model, folder)
+def write_with_dense(model, folder, format, part):
+    """Also quantizes the dense layers that have `part` in their names. The model's are rounded alike."""
+    recipe, settings, scale_name = FORMATS[format]
+    write(model, folder, format)
     state = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name, weight in model.named_parameters():
-        if ".shared_experts." in name:
-            rounded = g8.quantize_weight(weight, "blockwise")
-            state |= {name: rounded.data.contiguous(), f"{name}_scale_inv": rounded.scale.contiguous()}
+        if part in name:
+            rounded = g8.quantize_weight(weight, recipe)
+            scale = rounded.scale.view(torch.uint8) if recipe == "mxfp8" else rounded.scale
+            state |= {name: rounded.data.contiguous(), name.removesuffix("weight") + scale_name: scale.contiguous()}
             weight.copy_(rounded.dequantize())
-    rewrite(folder, state, FP8_BLOCKS | {"ignored_layers": plain_layers(state)})
+    rewrite(folder, state, settings | {"ignored_layers": plain_layers(state)})
+    return str(folder)

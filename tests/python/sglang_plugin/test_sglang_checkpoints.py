@@ -19,9 +19,10 @@ from sglang_loading import check
 
 
 def update(model, folder):
-    """The steps of SGLang's update from disk, which those from tensors or from other ranks share."""
+    """The steps of SGLang's update from disk."""
     DefaultModelLoader.restore_weights_before_loading(model, torch.device(DEVICE))
-    model.load_weights(load_file(Path(folder) / "model.safetensors").items())
+    weights = load_file(Path(folder) / "model.safetensors").items()
+    DefaultModelLoader.load_weights_only(model, weights, torch.device(DEVICE))
     DefaultModelLoader.postprocess_weights(model, torch.device(DEVICE))
 
 

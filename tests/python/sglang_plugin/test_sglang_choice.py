@@ -9,12 +9,16 @@ import sglang_setup  # noqa: F401
 # isort: split
 import pytest
 import sglang
-from engine_models import EXPERTS, build, rounded_experts, save
+from engine_models import EXPERTS, build, rounded_experts, save, served
+from engine_reference import error
+from reference import values
+from safetensors.torch import load_file
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
-from sglang_checkpoints import write
+from sglang_checkpoints import write, write_with_dense
 from sglang_loading import check
 
+import grouped_fp8 as g8
 from grouped_fp8.sglang import register
 from grouped_fp8.sglang._choice import own_backend
 from grouped_fp8.sglang._name import RELEASES
@@ -69,9 +73,17 @@ def test_a_bf16_checkpoint_is_declined_as_it_loads(load, tmp_path, options, reas
 
 def test_mxfp8_is_accepted_on_hopper_only_when_we_are_named(load, tmp_path, monkeypatch):
     monkeypatch.setattr("sglang.srt.model_loader.loader.get_device_capability", lambda: (9, 0))
-    config = load(write(build(), tmp_path, "mxfp8")).get_submodule(EXPERTS).quant_config
+    source = build()
+    wanted = served(source, "mxfp8")
+    model = load(write_with_dense(source, tmp_path, "mxfp8", "o_proj"))
+    check(model, *wanted, "rowwise")
+    dense, before = (each.model.layers[0].self_attn.o_proj for each in (model, source))
+    after = values(g8.QuantizedTensor(dense.weight.data, dense.weight_scale_inv.data, "blockwise"))
+    assert error(after.cpu(), before.weight.double()) < 0.04  # one more rounding to FP8
+    with pytest.raises((AssertionError, AttributeError)):
+        model.load_weights(load_file(tmp_path / "model.safetensors").items())
     with own_backend():
-        assert config.get_min_capability() == 100
+        assert model.get_submodule(EXPERTS).quant_config.get_min_capability() == 100
 
 
 def test_lora_is_declined(load, tmp_path):

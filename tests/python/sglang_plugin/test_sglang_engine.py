@@ -11,7 +11,7 @@ from sglang_setup import DEVICE
 import engine_runs
 import pytest
 from engine_models import EXPERTS, build, build_glm, build_gpt_oss, far_apart, in_float32, save
-from sglang_checkpoints import write, write_with_shared_experts
+from sglang_checkpoints import write, write_with_dense
 
 SIZES = {"hidden": 1024, "inner": 512, "layers": 2} if DEVICE == "cuda" else {"hidden": 512, "inner": 256, "layers": 2}
 OTHERS = ["mxfp8", "deepseek-v4", "gpt-oss", "compressed-channel"]  # the CPU runs one format, to save time
@@ -22,7 +22,9 @@ def checkpoint(folder, format, seed):
     if format == "gpt-oss":
         save(model := build_gpt_oss(seed, hidden=960, inner=960, layers=2), folder, "mxfp4")
     elif format == "glm":
-        write_with_shared_experts(model := build_glm(seed, **SIZES), folder)
+        write_with_dense(model := build_glm(seed, **SIZES), folder, "fp8-block", "shared_experts")
+    elif format == "dense-mxfp8":
+        write_with_dense(model := build(seed, **SIZES), folder, "mxfp8", "o_proj")
     elif format == "mixed":
         write(model := build(seed, **SIZES), folder, "fp8-tensor", skip=[EXPERTS])
     else:  # under MXFP8 the first layer is exact, and the second is folded
@@ -53,6 +55,11 @@ def test_a_shared_expert_and_the_routed_scaling_factor(tmp_path):
 @pytest.mark.parametrize("format", ["fp8-block", *(pytest.param(name, marks=pytest.mark.gpu) for name in OTHERS)])
 def test_each_format_is_served_and_updated(tmp_path, format):
     check(tmp_path, format)
+
+
+@pytest.mark.gpu
+def test_dense_mxfp8_layers_beside_ours(tmp_path):
+    check(tmp_path, "dense-mxfp8", updates=0)
 
 
 @pytest.mark.gpu
