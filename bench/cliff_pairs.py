@@ -76,6 +76,18 @@ def remote_picks(T: int, G: int, local: int, H: int, inner: int) -> Pair:
     return Pair(side(x, ids, scores), alone, max_error=LAYER_ERROR)
 
 
+def ragged_inner(T: int, G: int, H: int, inner: int) -> Pair:
+    """The neighbour's intermediate size is whole blocks of 128."""
+    x, (scores, ids) = random_values(T, H), torch.randn(T, G).softmax(1).topk(4)
+
+    def side(inner: int) -> Side:
+        up, down = random_values(G, 2 * inner, H, std=H**-0.5), random_values(G, H, inner, std=inner**-0.5)
+        weights = [g8.quantize_weight(w, "rowwise") for w in (up, down)]
+        return Side(lambda _: g8.moe(x, weights[0], weights[1], ids, scores), [layer_result(x, up, down, ids, scores)])
+
+    return Pair(side(inner), side(inner + -inner % 128), max_error=LAYER_ERROR)
+
+
 def shared_gpu(G: int, M: int, N: int, K: int) -> Pair:
     x, w, offs = _operands(G, M, N, K)
     expected, operands = grouped_product(x, w, offs), _quantized(x, w, "rowwise")
@@ -164,6 +176,7 @@ CLIFFS = {
         "T, G, local, H, I",
         [(4096, 256, 32, 7168, 2048), (2048, 128, 16, 4096, 1536)],
     ),
+    "ragged-inner": Cliff(ragged_inner, "I = 384", "T, G, H, I", [(4096, 32, 2880, 360), (64, 32, 2880, 360)]),
     "sm-limit": Cliff(shared_gpu, "no cluster", _GEMM, [(8, 16384, 4096, 4096), (16, 32768, 2048, 2048)]),
     "hot": Cliff(partial(hot_expert, "rowwise"), "BF16", _GEMM, [(128, 512, 2048, 5120), *_HOT]),
     "hot-mxfp8": Cliff(partial(hot_expert, "mxfp8"), "BF16", _GEMM, [(128, 1024, 2048, 5120), *_HOT]),

@@ -56,6 +56,12 @@ def from_e2m1(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def e2m1_as_e4m3(pairs: tl.tensor) -> tl.tensor:
+    """The same values, twice as many in each row."""
+    return from_e2m1(pairs).to(tl.float8e4nv)
+
+
+@triton.jit
 def load_mx_scales(
     scales: tl.tensor, stride: tl.tensor, is_row: tl.tensor, first: tl.tensor, end: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:

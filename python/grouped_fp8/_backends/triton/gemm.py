@@ -1,5 +1,6 @@
 """The GEMM operators: their checks, and their tensors as the kernel reads them."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ from .elements import VECTOR_BYTES
 _VECTOR = VECTOR_BYTES.value
 _BIAS_TYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _SCALINGS = {"blockwise": "block", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
+_AS_IF = os.environ.get("GROUPED_FP8_TRITON_AS")
 
 
 @dataclass
@@ -39,6 +41,23 @@ def _factors(values: Tensor, has_groups: bool) -> _Factors:
 @cache
 def _capability(device: torch.device) -> int:
     return capability(device)
+
+
+@cache
+def _sms(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _target(device: torch.device) -> int:
+    """The capability that tiles and forms are chosen for. Triton emulates the instructions that the GPU lacks."""
+    if not _AS_IF:
+        return _capability(device)
+    if _AS_IF not in ("89", "100", "120") or _capability(device) < 89:
+        raise ValueError(
+            f"GROUPED_FP8_TRITON_AS must be 89, 100 or 120, and needs a GPU with FP8; got {_AS_IF!r} on "
+            f"sm_{_capability(device)}. Unset it for this GPU's own kernels"
+        )
+    return int(_AS_IF)
 
 
 def _scaling(recipe: str, fast_accum: bool, device: torch.device) -> str:
@@ -83,9 +102,8 @@ def _launch(
     per_vector = _VECTOR // x.element_size()
     m, k = (len(out) // len(table), 0) if is_wgrad else x.shape
     programs = row_tiles * ceil_div(n, tile.features)
-    is_ragged = bool(k % _VECTOR or n % 8) or not _is_aligned(out)
-    stages = tile.ragged_stages if is_ragged else tile.stages
-    kernel.grouped_gemm[(min(programs, _core.overrides()[1] or programs),)](
+    stages = tile.ragged_stages if k % _VECTOR and scaling == "mxfp8" else tile.stages
+    kernel.grouped_gemm[(min(programs, _core.overrides()[1] or tile.most_programs(_sms(x.device))),)](
         *(x, w, table, out, x_scale.values, w_scale.values),
         table if bias is None else _untyped(bias.values),
         table if row_weights is None else _untyped(row_weights),
@@ -98,7 +116,9 @@ def _launch(
         *(row_tiles, m, n, k),
         SCALING=scaling,
         IS_WGRAD=is_wgrad,
-        IS_RAGGED=is_ragged,
+        FORM=tiles.choose_form(scaling, _target(x.device)),
+        IS_K_RAGGED=bool(k % _VECTOR),
+        IS_OUT_RAGGED=bool(n % 8) or not _is_aligned(out),
         TOKENS=tile.tokens,
         FEATURES=tile.features,
         STAGES=stages,
@@ -106,6 +126,7 @@ def _launch(
         maxnreg=tile.registers,
         num_warps=tile.warps,
         num_stages=stages,
+        enable_fp_fusion=True,  # newer releases of Triton would split each scaled addition in two
     )
 
 
@@ -148,7 +169,7 @@ def _multiply(
         None if bias is None else _factors(bias, has_groups),
     )
 
-    tile = tiles.choose_tile(rows, groups, scaling, _capability(a.device))
+    tile = tiles.choose_tile(rows, groups, scaling, _target(a.device))
     table = a.new_empty(
         tiles.most_row_tiles(rows, groups, a.ndim == 3, tile), schedule.ENTRY_WORDS.value, dtype=torch.int32
     )
@@ -187,7 +208,7 @@ def _wgrad(
 ) -> Tensor:
     groups, m, _ = out.shape
     if out.numel():
-        tile = tiles.choose_tile(1 << 20, 1, scaling, _capability(a.device))
+        tile = tiles.choose_tile(1 << 20, 1, scaling, _target(a.device))
         with torch.cuda.device(a.get_device()):
             row_tiles = groups * ceil_div(m, tile.tokens)
             _launch(out.flatten(0, 1), a, b, (*scales, None), extents, row_tiles, tile, scaling, True)

@@ -3,37 +3,13 @@
 import triton
 import triton.language as tl
 
-from .elements import (
-    VECTOR_BYTES,
-    from_e2m1,
-    from_e4m3,
-    load_bytes,
-    load_mx_scales,
-    load_transposed,
-    times_mx_scales,
-)
+from .elements import VECTOR_BYTES, load_transposed
+from .loops import DEPTH, Operand, fp8_loop, mx_loop
+from .products import dot
 from .schedule import ENTRY_WORDS
 
 _BAND = tl.constexpr(8)  # tiles of rows that take the features together, and so share the weights in L2
 _EXTENT_WORDS = tl.constexpr(4)  # GroupExtent in csrc/core/schedule.h
-_SCALE_BLOCK = tl.constexpr(128)
-DEPTH = _SCALE_BLOCK  # of K in a stage
-
-
-@triton.jit
-def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, WEIGHTS_FIRST: tl.constexpr) -> tl.tensor:
-    if WEIGHTS_FIRST:
-        return tl.dot(w, x.T, acc)
-    else:
-        return tl.dot(x, w.T, acc)
-
-
-@triton.jit
-def _along(factors: tl.tensor, IS_FIRST: tl.constexpr) -> tl.tensor:
-    if IS_FIRST:
-        return factors[:, None]
-    else:
-        return factors[None, :]
 
 
 @triton.jit
@@ -79,7 +55,9 @@ def grouped_gemm(
     k: tl.int32,
     SCALING: tl.constexpr,
     IS_WGRAD: tl.constexpr,
-    IS_RAGGED: tl.constexpr,
+    FORM: tl.constexpr,
+    IS_K_RAGGED: tl.constexpr,
+    IS_OUT_RAGGED: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     STAGES: tl.constexpr,
@@ -111,50 +89,22 @@ def grouped_gemm(
             x_rows = x + (first_row + token) * x_stride * VECTOR_BYTES
             w_rows = w + (group * w_group_stride + feature * w_stride) * VECTOR_BYTES
             x_scales = x_scale + group * x_scale_group_stride + (first_row + token) * x_scale_stride
-            w_scales = w_scale + group * w_scale_group_stride + feature * w_scale_stride
-            square_scale = w_scale + group * w_scale_group_stride + first_feature // _SCALE_BLOCK * w_scale_stride
+            # Blockwise weights have one scale for the whole tile.
+            scale_row = first_feature // DEPTH if SCALING == "block" and not IS_WGRAD else feature
+            w_scales = w_scale + group * w_scale_group_stride + scale_row * w_scale_stride
 
-            zeros = tl.zeros((FEATURES, TOKENS) if WEIGHTS_FIRST else (TOKENS, FEATURES), tl.float32)
-            acc = zeros
-            # Triton does not pipeline loads of single bytes, so these run a stage ahead by hand.
-            if SCALING == "mxfp8":
-                x_bytes = load_mx_scales(x_scales, x_scale_block_stride, is_token, first_k, end_k, DEPTH)
-            if SCALING == "mxfp8" or SCALING == "mxfp4":
-                w_bytes = load_mx_scales(w_scales, w_scale_block_stride, is_feature, first_k, end_k, DEPTH)
-            for at in tl.range(first_k, end_k, DEPTH, num_stages=STAGES):
-                if SCALING == "bf16":
+            acc = tl.zeros((FEATURES, TOKENS) if WEIGHTS_FIRST else (TOKENS, FEATURES), tl.float32)
+            x_side = Operand(x_rows, is_token, x_scales, x_scale_block_stride)
+            w_side = Operand(w_rows, is_feature, w_scales, w_scale_block_stride)
+            if SCALING == "bf16":
+                for at in tl.range(first_k, end_k, DEPTH, num_stages=STAGES):
                     xs = load_transposed(x + first_row, x_stride * 8, stored, at, end_k, TOKENS, DEPTH)
                     ws = load_transposed(w + first_feature, w_stride * 8, n - first_feature, at, end_k, FEATURES, DEPTH)
-                else:
-                    xs = from_e4m3(load_bytes(x_rows, is_token, at, end_k, DEPTH, IS_RAGGED))
-                    if SCALING == "mxfp4":
-                        ws = from_e2m1(load_bytes(w_rows, is_feature, at // 2, end_k // 2, DEPTH // 2, False))
-                    else:
-                        ws = from_e4m3(load_bytes(w_rows, is_feature, at, end_k, DEPTH, IS_RAGGED))
-
-                if SCALING == "mxfp8":
-                    xs = times_mx_scales(xs, x_bytes)
-                    x_bytes = load_mx_scales(x_scales, x_scale_block_stride, is_token, at + DEPTH, end_k, DEPTH)
-                if SCALING == "mxfp8" or SCALING == "mxfp4":
-                    xs, ws = xs.to(tl.bfloat16), times_mx_scales(ws, w_bytes)
-                    w_bytes = load_mx_scales(w_scales, w_scale_block_stride, is_feature, at + DEPTH, end_k, DEPTH)
-
-                if SCALING == "block":
-                    block = at // _SCALE_BLOCK
-                    factors = tl.load(x_scales + block * x_scale_block_stride, is_token)
-                    if IS_WGRAD:
-                        w_factors = tl.load(w_scales + block * w_scale_block_stride, is_feature)
-                        factors = _along(factors, not WEIGHTS_FIRST) * _along(w_factors, WEIGHTS_FIRST)
-                    else:
-                        factors = _along(
-                            factors * tl.load(square_scale + block * w_scale_block_stride), not WEIGHTS_FIRST
-                        )
-                    acc += _dot(xs, ws, zeros, WEIGHTS_FIRST) * factors
-                elif SCALING == "row":
-                    # Ada's and Hopper's FP8 accumulators truncate. Triton would merge a plain addition into the dot.
-                    acc = tl.fma(_dot(xs, ws, zeros, WEIGHTS_FIRST), zeros + 1, acc)
-                else:
-                    acc = _dot(xs, ws, acc, WEIGHTS_FIRST)
+                    acc = dot(xs, ws, acc, WEIGHTS_FIRST)
+            elif SCALING == "mxfp8" or SCALING == "mxfp4":
+                acc = mx_loop(acc, x_side, w_side, first_k, end_k, SCALING, FORM, IS_K_RAGGED, STAGES, WEIGHTS_FIRST)
+            else:
+                acc = fp8_loop(acc, x_side, w_side, first_k, end_k, SCALING, FORM, IS_K_RAGGED, STAGES, WEIGHTS_FIRST)
 
             if WEIGHTS_FIRST:
                 acc = acc.T
@@ -171,6 +121,6 @@ def grouped_gemm(
             acc = tl.where(is_token[:, None], acc, tl.where(multiplied < 0, float("nan"), 0.0))
 
             targets = out + (out_row + token[:, None]) * out_stride + feature[None, :]
-            if not IS_RAGGED:
+            if not IS_OUT_RAGGED:
                 targets, is_feature = tl.multiple_of(targets, (1, VECTOR_BYTES)), feature < n // 8 * 8
             tl.store(targets, acc.to(out.dtype.element_ty), (token < stored)[:, None] & is_feature[None, :])

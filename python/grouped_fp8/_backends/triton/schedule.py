@@ -65,4 +65,4 @@ def write_table(table: Tensor, x: Tensor, offs: Tensor | None, sizes: Tensor | N
     groups = len(listed) if listed is not table else len(x) if x.ndim == 3 else 1
     most_groups, warps = (256, 1) if groups <= 256 else (triton.next_power_of_2(max(groups, 4096)), 16)
     scalars = (listed.stride(0), grouping.value, groups, x.shape[:-1].numel(), tokens, int(fills))
-    write_entry[(len(table),)](table, listed, *scalars, most_groups, num_warps=warps)
+    write_entry[(len(table),)](table, listed, *scalars, most_groups, num_warps=warps, enable_fp_fusion=True)

@@ -1,8 +1,11 @@
-"""Choosing a tile from a call's sizes. Nothing is timed, and the groups' sizes are not read."""
+"""Choosing a tile and a form of the dot for a call. Nothing is timed, and the groups' sizes are not read."""
 
 from dataclasses import dataclass, replace
 
 from ..._formats.storage import ceil_div
+
+_MX = ("mxfp8", "mxfp4")
+_MOST_PROGRAMS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,34 @@ class Tile:
         """Ragged rows are masked into a further buffer. With it, the largest tile would not fit in 99 KB."""
         return self.stages - (self.tokens >= 128)
 
+    def most_programs(self, sms: int) -> int:
+        """Beyond this, each takes several tiles, because skipping an empty one costs less than launching for it.
+
+        Twelve for an SM make whole waves whether it holds 1, 2, 3 or 4 at once. Small tiles are seldom empty.
+        """
+        return 12 * sms if self.tokens > 16 else _MOST_PROGRAMS
+
 
 SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 4, True), Tile(64, 128, 4, 3), Tile(128, 128, 8, 3)
 TILES = (SMALL, MEDIUM, LARGE)
 MEAN_ROWS = (8, 64, 65)  # of a group: the most for SMALL, the most for MEDIUM, and the least for LARGE
 
 
+def choose_form(scaling: str, capability: int) -> str:
+    """ "plain" is `tl.dot`. "scaled" is `tl.dot_scaled`, and so is "scaled_fp8", after widening FP4 to FP8."""
+    if scaling in _MX and capability // 10 == 10:
+        return "scaled"
+    if scaling in _MX and capability // 10 == 12:
+        return "scaled_fp8"
+    return "scaled" if capability == 120 and scaling != "bf16" else "plain"
+
+
 def choose_tile(rows: int, groups: int, scaling: str, capability: int) -> Tile:
     """For `rows` that fall on `groups` at random, or for a weight gradient's `rows` with one group."""
     mean = rows / groups
+    if capability // 10 == 10 and scaling in _MX:  # its block-scaled instructions need 128 rows in the first operand
+        tile = SMALL if mean <= MEAN_ROWS[0] else MEDIUM if mean <= MEAN_ROWS[1] else LARGE
+        return replace(tile, features=128, weights_first=True)
     if mean <= MEAN_ROWS[0]:
         return SMALL
     if scaling in ("row", "block"):
