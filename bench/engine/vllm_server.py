@@ -7,12 +7,13 @@ from .settings import VLLM_OPTIONS, spare_vllm_a_second_import
 # isort: split
 import vllm.v1.worker.gpu_worker  # noqa: F401  (now, and not once the engine's turn has come)
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from .loads import BATCHES, CACHED_TOKENS, LONG_PROMPT, LONGEST_TEXT, Setup
 from .models import Model
-from .weights import draw, expert_layers
+from .weights import draw
 
 
 def register_loader(model: Model) -> str:
@@ -30,7 +31,7 @@ def _cache_bytes(model: Model) -> int:
 
 
 def _experts_name(network: Any) -> str:
-    layer: Any = next(iter(expert_layers(network).values()))
+    layer = next(module for module in network.modules() if isinstance(module, RoutedExperts))
     return type(layer.quant_method.moe_kernel.fused_experts).__name__
 
 

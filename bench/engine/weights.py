@@ -54,6 +54,7 @@ def _draw_experts(name: str, module: nn.Module, model: Model, branch: float) -> 
 
 
 def expert_layers(network: nn.Module) -> dict[str, nn.Module]:
+    """Before they are laid out, which may rename their weights."""
     return {name: module for name, module in network.named_modules() if "w13_weight" in module._parameters}
 
 
