@@ -1,10 +1,11 @@
-"""Telling SGLang about the backend. The hook does nothing until it is named."""
+"""Telling SGLang about the backend. The hooks do nothing until it is named."""
 
 from collections.abc import Callable
 from typing import Any
 
 from .._engines import BACKEND, is_on_command_line
-from ._name import FLAG, RELEASES
+from ._hopper_mxfp8 import after_min_capability, around_dense_method
+from ._name import FLAG, RELEASES, is_named
 
 
 def _runner_core(config: Any) -> Any:
@@ -14,9 +15,7 @@ def _runner_core(config: Any) -> Any:
 
 
 def _around_layer(construct: Callable[..., None], layer: Any, *arguments: Any, **keywords: Any) -> None:
-    from sglang.srt.layers.moe.utils import get_moe_runner_backend
-
-    if get_moe_runner_backend().value != BACKEND:
+    if not is_named():
         construct(layer, *arguments, **keywords)
         return
     from ._choice import choose_method, own_backend
@@ -40,6 +39,9 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register(f"{FusedMoE.__module__}.FusedMoE.__init__", _around_layer, HookType.AROUND)
+    fp8 = "sglang.srt.layers.quantization.fp8"
+    HookRegistry.register(f"{fp8}.Fp8Config.get_min_capability", after_min_capability, HookType.AFTER)
+    HookRegistry.register(f"{fp8}.Fp8LinearMethod.__init__", around_dense_method, HookType.AROUND)
     register_moe_runner_core(BACKEND, _runner_core)
     server_args.add_moe_runner_backend_choices([BACKEND])
     server_args.add_mxfp8_moe_runner_backend_choices([BACKEND])  # or SGLang replaces our name for such a model

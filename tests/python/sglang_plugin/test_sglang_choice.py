@@ -9,13 +9,18 @@ import sglang_setup  # noqa: F401
 # isort: split
 import pytest
 import sglang
-from engine_models import EXPERTS, build, rounded_experts, save
+from engine_models import EXPERTS, build, rounded_experts, save, served
+from engine_reference import error
+from reference import values
+from safetensors.torch import load_file
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
-from sglang_checkpoints import write
+from sglang_checkpoints import write, write_with_dense
 from sglang_loading import check
 
+import grouped_fp8 as g8
 from grouped_fp8.sglang import register
+from grouped_fp8.sglang._choice import own_backend
 from grouped_fp8.sglang._name import RELEASES
 
 SECOND = "model.layers.1.mlp.experts"
@@ -64,6 +69,21 @@ def test_an_unquantized_layer_goes_to_sglang_with_one_line(load, tmp_path, caplo
 def test_a_bf16_checkpoint_is_declined_as_it_loads(load, tmp_path, options, reason):
     with pytest.raises(ValueError, match=f"can serve no layer.*{EXPERTS} .*{reason}"):
         load(save(build(), tmp_path), **options)
+
+
+def test_mxfp8_is_accepted_on_hopper_only_when_we_are_named(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("sglang.srt.model_loader.loader.get_device_capability", lambda: (9, 0))
+    source = build()
+    wanted = served(source, "mxfp8")
+    model = load(write_with_dense(source, tmp_path, "mxfp8", "o_proj"))
+    check(model, *wanted, "rowwise")
+    dense, before = (each.model.layers[0].self_attn.o_proj for each in (model, source))
+    after = values(g8.QuantizedTensor(dense.weight.data, dense.weight_scale_inv.data, "blockwise"))
+    assert error(after.cpu(), before.weight.double()) < 0.04  # one more rounding to FP8
+    with pytest.raises((AssertionError, AttributeError)):
+        model.load_weights(load_file(tmp_path / "model.safetensors").items())
+    with own_backend():
+        assert model.get_submodule(EXPERTS).quant_config.get_min_capability() == 100
 
 
 def test_lora_is_declined(load, tmp_path):
