@@ -12,7 +12,7 @@ from .._formats.gates import Gate, activation_options
 from .._formats.recipe import Recipe, kernel_recipe
 from .._formats.storage import ceil_div
 from .._linear.function import grouped_linear
-from .._linear.operands import fp8_both_ways, group_alignment
+from .._linear.operands import Fp8, fp8_both_ways, group_alignment
 from .._planning.plan import override, problem_for, target_gpu
 from .._tensors.tensor import wrap
 from .shapes import Shape
@@ -51,7 +51,8 @@ def _forward(call: Call, recipe: Recipe, layout: str, gates: bool) -> Callable[[
     if not gates:
         return partial(grouped_linear, x, w, offs, sizes=sizes, recipe=recipe)
     product = (x.data, x.scale, w.data, w.scale, None, recipe.name, recipe.fast_accum, torch.bfloat16)
-    return lambda: wrap(*_ops.gated_gemm(*product, offs, sizes, *activation_options(Gate())), Recipe("blockwise"))
+    gated = partial(_ops.gated_gemm, *product, offs, sizes, *activation_options(Gate()))
+    return lambda: wrap(*Fp8(*gated()), Recipe("blockwise"))
 
 
 def _weight_gradient(call: Call, recipe: Recipe) -> Callable[[], Tensor]:

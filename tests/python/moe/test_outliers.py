@@ -1,4 +1,4 @@
-"""Each row and column of a weight's gradient survives massive tokens and channels. A whole tensor's error hides that."""
+"""Each row and column of a weight's gradient must survive outliers. A whole tensor's error would hide their loss."""
 
 from dataclasses import replace
 

@@ -15,7 +15,7 @@ from ..choice import backend, capability, triton_obstacle
 @cache
 def _warn_once(device: torch.device) -> None:
     if backend(device) == "triton":
-        advice = "The GEMMs run in Triton, but this build has no quantizers for the GPU. Reinstall it on this machine."
+        advice = "This build has no quantizers for the GPU, or the program was exported on another. Redo that here."
     elif capability(device) >= 89 and triton_obstacle():
         advice = f"The Triton backend is faster, but {triton_obstacle()}."
     else:
