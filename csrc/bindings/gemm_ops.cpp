@@ -83,12 +83,13 @@ std::tuple<Tensor, Tensor> gated_gemm(const Tensor& a, const Tensor& a_scale, co
   return {data, scale};
 }
 
-void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
-                      const Tensor& b_scale, const OptionalTensor& offs, const Name& recipe,
-                      const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum,
-                      const OptionalTensor& row_weights) {
+void sparse_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
+                     const Tensor& b_scale, const OptionalTensor& offs, const Name& recipe,
+                     const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum,
+                     const OptionalTensor& row_weights, int64_t likely_unused_rows) {
   const Operands operands{a, b, a_scale, b_scale, offs, sizes, bias, row_weights};
-  const Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
+  Problem problem = operands.check(recipe, fast_accum, out.scalar_type(), describe(out));
+  problem.likely_unused_rows = likely_unused_rows;
   if (!support(a).multiplies(problem.scaling, problem.has_row_weights)) {
     call_portable<>("grouped_gemm_out", out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum,
                     row_weights);
@@ -99,6 +100,13 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
     multiply(operands, problem, dense, false);
     torch::stable::copy_(out, dense);
   }
+}
+
+void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor& a_scale,
+                      const Tensor& b_scale, const OptionalTensor& offs, const Name& recipe,
+                      const OptionalTensor& sizes, const OptionalTensor& bias, bool fast_accum,
+                      const OptionalTensor& row_weights) {
+  sparse_gemm_out(out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights, 0);
 }
 
 // For each group, a's columns times the transpose of b's. Both come from _quantize_transposed.
@@ -182,6 +190,7 @@ void run_gemm(const GroupedGemm& gemm, const GemmArgs& args, const Tensor& like,
 STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+  library.impl("_sparse_gemm_out", TORCH_BOX(&sparse_gemm_out));
   library.impl("_gated_gemm", TORCH_BOX(&gated_gemm));
   library.impl("_wgrad_gemm", TORCH_BOX(&wgrad_gemm));
 }

@@ -4,6 +4,7 @@ import torch
 from cases import relative_error
 
 import grouped_fp8 as g8
+from grouped_fp8._moe import gating
 
 RECIPES = [
     "tensorwise",
@@ -38,6 +39,8 @@ def everything(x, w, offs, sizes, ids):
     ]
 
 
+if g8.backend("cuda") == "triton":  # it gates as the other GPUs do, so the CPU must too
+    gating.BLOCK_RECIPES = ()
 torch.manual_seed(0)
 on_cpu = torch.randn(150, 64), torch.randn(3, 64, 64), torch.tensor([7, 7, 140]), torch.tensor([50, 0, 9])
 on_cpu += (torch.randint(4, (150, 2)),)

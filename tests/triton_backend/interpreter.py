@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from grouped_fp8._backends.triton import gemm, operators, schedule
+from grouped_fp8._backends.triton import operators, schedule
 
 _DTYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.bfloat16: torch.bfloat16}
 _DTYPES |= {tl.float16: torch.float16, tl.float32: torch.float32}
@@ -68,6 +68,5 @@ def serve_the_cpu():
     _repair_interpreter()
     _patch_the_language_once()
     tl.dot_scaled = _dot_scaled  # which the interpreter lacks
-    gemm._sms = lambda device: 1
     np.seterr(all="ignore")
     operators.falls_back_on_triton = lambda device: True

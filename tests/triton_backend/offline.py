@@ -25,7 +25,6 @@ def compiling_for(capability):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(operators, "falls_back_on_triton", lambda device: True),
         mock.patch.object(gemm, "_capability", lambda device: capability),
-        mock.patch.object(gemm, "_sms", lambda device: 100),
         mock.patch.object(kernel.grouped_gemm, "run", partial(compile_only, kernel.grouped_gemm.run)),
         mock.patch.object(schedule.write_entry, "run", partial(compile_only, schedule.write_entry.run)),
     ):

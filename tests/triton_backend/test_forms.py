@@ -80,5 +80,7 @@ def test_gradients(recipe):
 
 @pytest.mark.parametrize("target", ["90", "blackwell"])
 def test_an_unknown_target_is_refused(target):
-    with pytest.raises(ValueError, match=f"GROUPED_FP8_TRITON_AS must be 89, 100 or 120.* got '{target}'"):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=f"GROUPED_FP8_TRITON_AS must be 89, 100 or 120.* got '{target}'"
+    ):
         linear32(*operands("rowwise", 1, 1, 8, 16), offsets([1], DEVICE))

@@ -48,10 +48,9 @@ __device__ __forceinline__ float row_factor(const TransposeFp8Args& args, const 
   return __int_as_float((127 + (kCarries ? others_share - gap : -others_share)) << 23);
 }
 
-// Byte `index` of a strip's row, and the next.
-__device__ __forceinline__ float2 pair_of(uint2 row, int index) {
-  const uint16_t bits = (index < 4 ? row.x : row.y) >> index % 4 * 8;
-  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits, __NV_E4M3));
+// Byte `index` of a word, and the next.
+__device__ __forceinline__ float2 pair_of(uint32_t word, int index) {
+  return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(word >> index * 8), __NV_E4M3));
 }
 
 // Of the carrying operand, once its rows have been shifted.
@@ -74,7 +73,7 @@ __global__ void __launch_bounds__(StagedTile::kThreads, 4)
     const float factor = factors[Strip::first_row() + i];
 #pragma unroll
     for (int j = 0; j < Strip::kBytes; j += 2) {
-      const float2 pair = pair_of(strip.rows[i], j);
+      const float2 pair = pair_of(j < 4 ? strip.rows[i].x : strip.rows[i].y, j % 4);
       maxima[j] = fmaxf(maxima[j], fabsf(pair.x * factor));
       maxima[j + 1] = fmaxf(maxima[j + 1], fabsf(pair.y * factor));
     }
@@ -90,14 +89,10 @@ __global__ void __launch_bounds__(StagedTile::kThreads, 4)
     atomicMax(args.column_amax + int64_t{place.group} * args.columns + first_column + own, amax);
 }
 
-__device__ __forceinline__ uint2 shifted(uint2 row, float factor, const float* column_factors) {
-  const auto word = [&](int first) {
-    const float2 low = pair_of(row, first), high = pair_of(row, first + 2);
-    const float* of = column_factors + first;
-    return to_e4m3x4(low.x * factor * of[0], low.y * factor * of[1], high.x * factor * of[2],
-                     high.y * factor * of[3]);
-  };
-  return {word(0), word(4)};
+__device__ __forceinline__ uint32_t shifted(uint32_t word, float of_row, const float* of_columns) {
+  const float2 low = pair_of(word, 0), high = pair_of(word, 2);
+  return to_e4m3x4(low.x * of_row * of_columns[0], low.y * of_row * of_columns[1],
+                   high.x * of_row * of_columns[2], high.y * of_row * of_columns[3]);
 }
 
 template <bool kCarries>
@@ -132,20 +127,19 @@ __global__ void __launch_bounds__(StagedTile::kThreads, kCarries ? 3 : 4)
   if (column >= args.columns || place.first_row + row >= round_up(place.extent.rows, args.alignment)) return;
   Strip strip = tile.strip();
   auto& rows = strip.rows;
-  if (shifts) {
-#pragma unroll
-    for (int i = 0; i < Strip::kRows; ++i) {
-      if constexpr (kCarries) {
-        rows[i] = shifted(rows[i], factors[row + i], column_factors + Strip::first_byte());
-      } else {
-        const __half2 pair = __float2half2_rn(factors[row + i]);
-        rows[i] = {quantize::shift_word(rows[i].x, pair), quantize::shift_word(rows[i].y, pair)};
-      }
-    }
-  }
   uint8_t* target = static_cast<uint8_t*>(args.transposed.data) + column * args.transposed.row_stride +
                     place.transposed_column() + row;
   const auto store = [&](int first, auto word) {
+    if (shifts) {
+#pragma unroll
+      for (int i = 0; i < Strip::kRows; ++i) {
+        const float of_row =
+            static_cast<const volatile float*>(factors)[row + i];  // no registers can hold them all
+        rows[i].*word = kCarries
+                            ? shifted(rows[i].*word, of_row, column_factors + Strip::first_byte() + first)
+                            : quantize::shift_word(rows[i].*word, __float2half2_rn(of_row));
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Strip::kRows; i += 4)
       transpose_words(rows[i].*word, rows[i + 1].*word, rows[i + 2].*word, rows[i + 3].*word);

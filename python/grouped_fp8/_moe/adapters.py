@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .chunks import is_over
 from .rows import Picks, RoutedRows
 
 _RANK_ALIGNMENT = 8  # torch's grouped GEMM needs rows of whole 16-byte units
 # A factor that is H wide can run on tokens, against all experts' ranks at once, and so spare a copy of each token for
 # each pick. That costs less up to about this many ranks a pick: an H100 multiplies so much in the time of those copies.
 _MOST_RANKS_A_PICK = 768
+# It also takes more small kernels, which only copies of more elements than this pay for.
+_MOST_CHEAP_COPIES = 1 << 26
 
 
 def unweighted_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -32,7 +35,9 @@ class Adapter(NamedTuple):
     lora_b: Tensor  # [G, N, r]
 
     def runs_on_tokens(self, picks: Picks) -> bool:
-        return self.lora_a.shape[0] * self.lora_a.shape[1] <= _MOST_RANKS_A_PICK * picks.ids.shape[1]
+        (groups, rank, _), hidden = self.lora_a.shape, self.lora_b.shape[1] if self.is_down else self.lora_a.shape[2]
+        is_short = is_over(_MOST_CHEAP_COPIES + 1, picks.ids.numel() * hidden)
+        return not is_short and groups * rank <= _MOST_RANKS_A_PICK * picks.ids.shape[1]
 
     def _factors(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.bfloat16 if x.is_cuda else unweighted_dtype(x.dtype)  # on a GPU, others make the host wait

@@ -46,7 +46,7 @@ def _multiply_used_rows(
     # Whatever traces or replays operators must see one, and not writes into an empty tensor.
     multiply: Callable[..., Tensor] = _ops.write_used_rows if is_watched() else write_used_rows
     scaling = kernel_recipe(recipe, a.scale.ndim == a.data.ndim)
-    options = (rows.offs, rows.sizes, row_weights, scaling, recipe.fast_accum, dtype)
+    options = (rows.offs, rows.sizes, row_weights, scaling, recipe.fast_accum, dtype, rows.likely_unused)
     return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])
 
 
@@ -59,6 +59,7 @@ class SortedRows(Record):
 
     slot_of_row: ClassVar[None] = None
     keeps_token_order: ClassVar[bool] = False
+    likely_unused: ClassVar[int] = 0
 
     def count(self, x: Tensor) -> int:
         return row_count(x)
@@ -136,6 +137,11 @@ class RoutedRows(Routing):
         """Whether `quantize` gives a row for each token."""
         return self.row_of_slot.shape[1] > _MAX_COPIED_PICKS
 
+    @property
+    def likely_unused(self) -> int:
+        """The rows of other ranks' experts, if every expert is equally likely."""
+        return self.slot_of_row.shape[0] * (self.experts - self.offs.shape[0]) // self.experts
+
     def count(self, x: Tensor) -> int:
         return self.slot_of_row.shape[0]
 
@@ -154,8 +160,7 @@ class RoutedRows(Routing):
             return _multiply_used_rows(x, weights, self, recipe, dtype)
         if len(weights) > 1:
             return _multiply_used_rows(self._dispatched(x, recipe), weights, self, recipe, dtype)
-        unused = self.slot_of_row.shape[0] * (self.experts - self.offs.shape[0]) // self.experts
-        options = (recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum, unused, dtype)
+        options = (recipe.name, recipe.rounding, recipe.fold, recipe.fast_accum, self.likely_unused, dtype)
         routing = (self.offs, self.row_of_slot, self.slot_of_row)
         return _ops.multiply_tokens(*data_and_scale(x), *routing, *weights[0], *options)
 

@@ -99,6 +99,17 @@ def _multiply_tokens(
 implement_in_steps("_multiply_tokens", _multiply_tokens)
 
 
+@define(
+    "_sparse_gemm_out(Tensor(a!) out, Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? offs, str recipe, "
+    "Tensor? sizes, Tensor? bias, bool fast_accum, Tensor? row_weights, SymInt likely_unused_rows) -> ()"
+)
+def _(*args: Any) -> None:
+    """`grouped_gemm_out`, planned for fewer rows as `_moe` is. Under exact MXFP8 another plan gives other bits."""
+
+
+implement_in_steps("_sparse_gemm_out", lambda *args: torch.ops.grouped_fp8.grouped_gemm_out(*args[:-1]))
+
+
 def write_used_rows(
     a: Tensor,
     a_scale: Tensor,
@@ -108,6 +119,7 @@ def write_used_rows(
     recipe: str,
     fast_accum: bool,
     dtype: torch.dtype,
+    likely_unused_rows: int,
     b: Tensor,
     b_scale: Tensor,
     bias: Tensor | None = None,
@@ -116,19 +128,21 @@ def write_used_rows(
     bias2: Tensor | None = None,
 ) -> Tensor:
     """The products with one weight or two, side by side. Rows outside the groups are not written."""
-    gemm, features = torch.ops.grouped_fp8.grouped_gemm_out.default, b.shape[1]
+    gemm, features = torch.ops.grouped_fp8._sparse_gemm_out.default, b.shape[1]
     out = a.new_empty(*a.shape[:-1], features if b2 is None else 2 * features, dtype=dtype)
     halves = (out,) if b2 is None else out.chunk(2, -1)
-    gemm(halves[0], a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights)
+    gemm(halves[0], a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights, likely_unused_rows)
     if b2 is not None:
-        gemm(halves[1], a, b2, a_scale, b2_scale, offs, recipe, sizes, bias2, fast_accum, row_weights)
+        gemm(
+            halves[1], a, b2, a_scale, b2_scale, offs, recipe, sizes, bias2, fast_accum, row_weights, likely_unused_rows
+        )
     return out
 
 
 define_in_python(
     "_write_used_rows(Tensor a, Tensor a_scale, Tensor? offs, Tensor? sizes, Tensor? row_weights, str recipe, "
-    "bool fast_accum, ScalarType dtype, Tensor b, Tensor b_scale, Tensor? bias=None, Tensor? b2=None, "
-    "Tensor? b2_scale=None, Tensor? bias2=None) -> Tensor",
+    "bool fast_accum, ScalarType dtype, SymInt likely_unused_rows, Tensor b, Tensor b_scale, Tensor? bias=None, "
+    "Tensor? b2=None, Tensor? b2_scale=None, Tensor? bias2=None) -> Tensor",
     write_used_rows,
 )
 
@@ -153,7 +167,7 @@ def _(a: Tensor, a_scale: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor
 
 def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     recipe, fast_accum, dtype, offs, sizes, *gate = rest
-    hidden = write_used_rows(a, a_scale, offs, sizes, None, recipe, fast_accum, dtype, b, b_scale, bias)
+    hidden = write_used_rows(a, a_scale, offs, sizes, None, recipe, fast_accum, dtype, 0, b, b_scale, bias)
     return torch.ops.grouped_fp8._quantize_gated(hidden, offs, sizes, *gate)
 
 

@@ -125,6 +125,7 @@ def test_an_adapters_folder_loads_with_its_base(base, tmp_path):
 def test_bfloat16_adapters_against_float64(device, name, on_tokens, monkeypatch):
     """With zeros for a base, only bfloat16 rounds. Some picks are remote, and one token picks an expert twice."""
     monkeypatch.setattr(adapters, "_MOST_RANKS_A_PICK", 1000 * on_tokens)
+    monkeypatch.setattr(adapters, "_MOST_CHEAP_COPIES", 0)
     plain = build(name).bfloat16()
     for weight in (experts_of(plain)[0].gate_up_proj, experts_of(plain)[0].down_proj):
         weight.data.zero_()

@@ -65,6 +65,22 @@ def test_float16_with_activations_past_its_range(device, recipe, activation):
     assert relative_error(y, wanted) < 0.04 and all(relative_error(*pair) < 0.04 for pair in pairs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("picks", [2, 8])
+@pytest.mark.parametrize("name", RECIPES)
+def test_autograd_changes_no_bit_on_one_rank_of_many(name, picks):
+    """Both paths must plan for the local picks alone, since exact MXFP8's tiles differ in their last bits."""
+    expert_map = torch.arange(64, device="cuda").where(torch.arange(64, device="cuda") < 8, -1)
+    for tokens in (8, 35, 100, 400):
+        x, w_up, w_down, ids, weights = problem("cuda", tokens, 8, picks, 1024, 512)
+        rest, options = (
+            (w_down, torch.randint_like(ids, 64), weights),
+            {"recipe": RECIPES[name], "expert_map": expert_map},
+        )
+        y = g8.moe(x, w_up, *rest, **options)
+        assert same_bits(y, g8.moe(x, w_up.requires_grad_(), *rest, **options).detach()), tokens
+
+
 def separate_steps(x, w_up, w_down, ids, weights, recipe, gate, expert_map, bias_up, bias_down):
     scaling = (recipe.name, recipe.rounding, recipe.fold)
     up, down = (ops.quantize_weight(w, *scaling) for w in (w_up, w_down))
@@ -72,7 +88,7 @@ def separate_steps(x, w_up, w_down, ids, weights, recipe, gate, expert_map, bias
 
     def gemm(data, scale, w, bias):
         name = "rowwise" if recipe.fold else "_mixed" if scale.ndim == w[1].ndim == 2 else recipe.name
-        fast_accum = recipe.fast_accum and len(x) > 8  # `moe` ignores it on a few tokens
+        fast_accum = recipe.fast_accum and len(x) > 4  # `moe` ignores it on a few tokens
         return ops.grouped_gemm(data, w[0], scale, w[1], offs, name, None, bias, fast_accum, x.dtype)
 
     layout = "interleaved" if gate.interleaved else "halves"

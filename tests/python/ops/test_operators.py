@@ -50,6 +50,7 @@ def recorded_calls(device):
         (a, a_scale), (b, b_scale) = ops.quantize(x, "mxfp8"), ops.quantize_weight(w_up, "mxfp8")
         scales = a_scale.view(torch.uint8), b_scale.view(torch.uint8)
         ops._mx_gemm_out(x.new_empty(9, 80), a, b, *scales, offs, "mxfp8", None, None)
+        ops._sparse_gemm_out(x.new_empty(9, 80), a, b, a_scale, b_scale, offs, "mxfp8", None, None, False, None, 4)
         ops._dequantize(a, a_scale, "mxfp8", torch.bfloat16)
         ops._copy_quantized(a, a_scale, "mxfp8", a.device)
         ops._route(ids, 3, expert_map)

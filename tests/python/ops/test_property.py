@@ -121,8 +121,10 @@ def check_gradients(call, used, dy, x, w, bias):
     recipe, sizes, no_bias = call.recipe, call.sizes, [0] * len(call.sizes)
     x_values, w_values = (t.detach() if isinstance(t, torch.Tensor) else values(t).float() for t in (x, w))
 
+    by_columns = g8.Recipe("rowwise") if recipe.name == "tensorwise" else recipe
+
     def along_tokens(part):
-        return part.T.bfloat16().double() if recipe.wgrad_bf16 else rounded_or_empty(part.T, recipe)
+        return part.T.bfloat16().double() if recipe.wgrad_bf16 else rounded_or_empty(part.T, by_columns)
 
     if isinstance(x, torch.Tensor):
         assert (x.grad[~used] == 0).all()

@@ -167,9 +167,8 @@ class Pipeline {
   }
 
  private:
-  // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself. With tokens on
-  // the rows, it has done so before them.
-  static constexpr int kReleasingLanes = C::kHasStageScales && !C::kTokensOnRows ? kWarp : 1;
+  // MMAs are done for the whole warp at once, but each lane reads a stage's scales for itself.
+  static constexpr int kReleasingLanes = C::kHasStageScales ? kWarp : 1;
 
   uint8_t* shared_;
   const SharedLayout& layout_;

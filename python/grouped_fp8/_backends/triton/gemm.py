@@ -43,11 +43,6 @@ def _capability(device: torch.device) -> int:
     return capability(device)
 
 
-@cache
-def _sms(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def _target(device: torch.device) -> int:
     """The capability that tiles and forms are chosen for. Triton emulates the instructions that the GPU lacks."""
     if not _AS_IF:
@@ -103,7 +98,7 @@ def _launch(
     m, k = (len(out) // len(table), 0) if is_wgrad else x.shape
     programs = row_tiles * ceil_div(n, tile.features)
     stages = tile.ragged_stages if k % _VECTOR and scaling == "mxfp8" else tile.stages
-    kernel.grouped_gemm[(min(programs, _core.overrides()[1] or tile.most_programs(_sms(x.device))),)](
+    kernel.grouped_gemm[(min(programs, _core.overrides()[1] or programs),)](
         *(x, w, table, out, x_scale.values, w_scale.values),
         table if bias is None else _untyped(bias.values),
         table if row_weights is None else _untyped(row_weights),

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from ..._formats.storage import ceil_div
 
 _MX = ("mxfp8", "mxfp4")
-_MOST_PROGRAMS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,6 @@ class Tile:
     def ragged_stages(self) -> int:
         """Ragged rows are masked into a further buffer. With it, the largest tile would not fit in 99 KB."""
         return self.stages - (self.tokens >= 128)
-
-    def most_programs(self, sms: int) -> int:
-        """Beyond this, each takes several tiles, because skipping an empty one costs less than launching for it.
-
-        Twelve for an SM make whole waves whether it holds 1, 2, 3 or 4 at once. Small tiles are seldom empty.
-        """
-        return 12 * sms if self.tokens > 16 else _MOST_PROGRAMS
 
 
 SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 4, True), Tile(64, 128, 4, 3), Tile(128, 128, 8, 3)
