@@ -1,7 +1,7 @@
 """How long each step of a whole expert layer should take, as `moe` runs it with frozen weights."""
 
 from .. import _core
-from .._formats.recipe import MX, Recipe
+from .._formats.recipe import MX, PACKED, Recipe
 from .._moe.functions import MAX_FEW_TOKENS
 from .._moe.gating import BLOCK_RECIPES
 from .._planning.plan import problem_for
@@ -12,7 +12,7 @@ _BF16, _FP8 = 2, 1  # bytes
 _GATHERING_SLOWDOWN = 1.1
 _STEPS = ("dispatch", "up", "activation", "down", "combine")
 # Beside reading the weights.
-_ONE_TOKEN_US, _FEW_TOKENS_US = 4.5, 7.0
+_ONE_TOKEN_US, _ONE_PACKED_TOKEN_US, _FEW_TOKENS_US = 5.0, 8.0, 7.5
 
 
 def _decoding_us(experts: Experts, tokens: int, recipe: Recipe) -> float | None:
@@ -20,7 +20,9 @@ def _decoding_us(experts: Experts, tokens: int, recipe: Recipe) -> float | None:
     is_exact_mx = recipe.name in MX and not recipe.fold
     if not experts.is_gated or is_exact_mx or tokens > MAX_FEW_TOKENS:
         return None
-    return _ONE_TOKEN_US if tokens == 1 else _FEW_TOKENS_US if recipe.name in BLOCK_RECIPES or recipe.fold else None
+    if tokens == 1:
+        return _ONE_PACKED_TOKEN_US if recipe.name in PACKED else _ONE_TOKEN_US
+    return _FEW_TOKENS_US if recipe.name in BLOCK_RECIPES or recipe.fold else None
 
 
 def _dispatch_us(card: Card, x_elements: int, written_bytes: int) -> float:
