@@ -36,6 +36,7 @@ class Recipe:
         fold: mxfp8 only; multiplies as if both operands had been through `QuantizedTensor.fold`.
         wgrad_bf16: computes the weight gradient from bfloat16 operands.
         alignment: the rows that the backward pass pads each group to, a multiple of 32. None picks the fastest.
+        keep_weight: the forward pass saves its FP8 weights, and backward does not read the plain ones again.
 
     Example:
         >>> g8.quantize(torch.randn(3, 64), g8.Recipe("mxfp8", rounding="floor")).scale.shape
@@ -49,11 +50,12 @@ class Recipe:
     fold: bool = False
     wgrad_bf16: bool = False
     alignment: int | None = None
+    keep_weight: bool = False
 
     def __post_init__(self) -> None:
         if self.name not in NAMES:
             raise ValueError(f"Recipe: name must be one of {NAMES}, got {self.name!r}")
-        for field in ("fast_accum", "fold", "wgrad_bf16"):
+        for field in ("fast_accum", "fold", "wgrad_bf16", "keep_weight"):
             if not isinstance(getattr(self, field), bool):
                 raise TypeError(f"Recipe: {field} must be True or False, got {getattr(self, field)!r}")
         if self.rounding not in (None, "rceil", "floor"):
@@ -62,8 +64,9 @@ class Recipe:
             raise ValueError(f"Recipe: fold applies to mxfp8 only, got recipe {self.name!r}")
         if self.rounding is not None and self.name not in MX_WEIGHTS:
             raise ValueError(f"Recipe: rounding applies to mxfp8 and mxfp4 only, got recipe {self.name!r}")
-        if self.wgrad_bf16 and self.name in PACKED:
-            raise ValueError(f"Recipe: wgrad_bf16 needs trainable weights, got recipe {self.name!r}")
+        for field in ("wgrad_bf16", "keep_weight"):
+            if getattr(self, field) and self.name in PACKED:
+                raise ValueError(f"Recipe: {field} needs trainable weights, got recipe {self.name!r}")
         if self.fast_accum and self.name not in ROW_SCALED and not self.fold:
             remedy = "; add fold=True" if self.name in MX else ""
             raise ValueError(f"Recipe: fast_accum needs one scale a row, got recipe {self.name!r}{remedy}")

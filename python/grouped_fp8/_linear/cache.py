@@ -151,8 +151,8 @@ def cached_weight(cache: WeightCache | None, weight: Operand, recipe: Recipe) ->
 def cached_transpose(
     cache: WeightCache | None, weight: Operand, recipe: Recipe, second_half: Tensor | None = None
 ) -> Fp8 | None:
-    """`fp8_transposed_weight`, likewise."""
-    if cache is None or not isinstance(weight, Tensor):
+    """`fp8_transposed_weight`, likewise. Under `keep_weight`, dgrad reads the forward pass's form instead."""
+    if cache is None or recipe.keep_weight or not isinstance(weight, Tensor):
         return None
     weights = [weight] if second_half is None else [weight, second_half]
     return _cached(cache, weights, True, recipe, lambda: fp8_transposed_weight(weight, recipe, None, second_half))

@@ -111,6 +111,12 @@ def fp8_weight(weight: Operand, recipe: Recipe) -> Fp8:
     return Fp8(*_ops.quantize_weight(weight, recipe.name, recipe.rounding, recipe.fold))
 
 
+def as_frozen(weight: Fp8, recipe: Recipe) -> QuantizedTensor:
+    """What `fp8_weight` made of a plain one. A transposed one has a scale for each row even under tensorwise."""
+    has_row_scales = weight.scale.ndim == weight.data.ndim - 1
+    return wrap(*weight, as_recipe("as_frozen", "rowwise" if has_row_scales else recipe.name))
+
+
 def fp8_weight_and_amax(weight: Operand, recipe: Recipe) -> tuple[Fp8, Tensor | None]:
     """Also gives the column maxima that `fp8_transposed_weight` needs, where the same pass can find them."""
     by_rows = format_of(recipe.name, True, recipe.fold) is PER_ROW

@@ -11,7 +11,7 @@ from .._formats.recipe import MX_WEIGHTS, Recipe, kernel_recipe
 from .._ops.autograd import NeedsGrad, written
 from .._records import Record
 from .accumulate import Total, total_of
-from .operands import Fp8, Operand, dgrad_weight, fp8_weight, fp8_weight_and_amax
+from .operands import Fp8, Operand, as_frozen, dgrad_weight, fp8_weight, fp8_weight_and_amax
 
 # A transposed copy in FP8 or, under `wgrad_bf16`, the rows themselves in bfloat16.
 WgradOperand = Fp8 | Tensor
@@ -70,7 +70,7 @@ class GradientLayouts:
 
 @dataclass
 class DgradWeight(Record):
-    """The weight itself, not an FP8 copy: saving it costs nothing, and FSDP can still free it between the passes."""
+    """The weight itself, unless `keep_weight` asks for its FP8 form: that costs nothing, and FSDP can still free it."""
 
     weight: Operand
     column_amax: Tensor | None
@@ -93,15 +93,19 @@ class Projection(Record):
     cached_transpose: Fp8 | None = None
     has_dgrad: bool = False  # then `in_fp8` also finds `column_amax`, where that comes free
     column_amax: Tensor | None = None
+    kept: Operand | None = None  # what `in_fp8` gave, if dgrad is to read that
 
     def in_fp8(self, recipe: Recipe) -> Fp8Weight:
         fp8 = self.cached
-        if fp8 is None and self.has_dgrad:
+        if recipe.keep_weight and self.has_dgrad and isinstance(self.weight, Tensor):
+            fp8 = fp8 or fp8_weight(self.weight, recipe)
+            self.kept = as_frozen(fp8, recipe)
+        elif fp8 is None and self.has_dgrad:
             fp8, self.column_amax = fp8_weight_and_amax(self.weight, recipe)
         return Fp8Weight(*fp8 or fp8_weight(self.weight, recipe), self.bias)
 
     def for_dgrad(self) -> DgradWeight:
-        return DgradWeight(self.weight, self.column_amax, self.cached_transpose)
+        return DgradWeight(self.weight if self.kept is None else self.kept, self.column_amax, self.cached_transpose)
 
     def gradient_layouts(self, needs_grad: NeedsGrad) -> GradientLayouts:
         weight = gradient_layout(self.weight, needs_grad)

@@ -182,8 +182,8 @@ class Wgrads:
 
 def _second_half(ups: tuple[Projection, ...], recipe: Recipe) -> Tensor | None:
     """Up's weight, if it can continue gate's in one transposed weight, and so in one dgrad."""
-    gate, up = ups[0].weight, ups[-1].weight
-    if len(ups) == 2 and isinstance(gate, Tensor) and isinstance(up, Tensor) and recipe.name not in PACKED:
+    gate, up, is_read_plain = ups[0].weight, ups[-1].weight, recipe.name not in PACKED and not recipe.keep_weight
+    if len(ups) == 2 and isinstance(gate, Tensor) and isinstance(up, Tensor) and is_read_plain:
         return up if gate.dtype == up.dtype else None
     return None
 

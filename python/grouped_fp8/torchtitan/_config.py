@@ -25,6 +25,9 @@ class Options:
     wgrad_bf16: bool = False
     """Computes the weights' gradients from bfloat16 operands."""
 
+    keep_weight: bool = False
+    """Saves the FP8 weights for backward, at a byte each until then."""
+
     weight_cache: Literal["auto", "on", "off"] = "auto"
     """Keeps the FP8 weights between micro-batches; "auto" does if FSDP shards the experts over at most two ranks."""
 
@@ -38,7 +41,8 @@ def checked_recipe(options: Options) -> Recipe:
         raise ValueError(f"{NAME}: weight_cache must be 'auto', 'on' or 'off', got {options.weight_cache!r}")
     if not isinstance(options.fuse_routing, bool):
         raise TypeError(f"{NAME}: fuse_routing must be true or false, got {options.fuse_routing!r}")
-    recipe = Recipe(options.recipe, fold=options.fold, fast_accum=options.fast_accum, wgrad_bf16=options.wgrad_bf16)
+    fields = {name: getattr(options, name) for name in ("fold", "fast_accum", "wgrad_bf16", "keep_weight")}
+    recipe = Recipe(options.recipe, **fields)
     if recipe.name == "mxfp4":
         raise ValueError(f"{NAME}: recipe must be one that trains, got 'mxfp4', which is for frozen weights")
     return recipe
