@@ -14,7 +14,7 @@ from .. import _ops
 from .._arguments import check_like
 from .._backends.portable.activation import ActivationGradients
 from .._formats.gates import ActivationOptions, activation_options, as_function
-from .._formats.recipe import stored_recipe
+from .._formats.recipe import Recipe, stored_recipe
 from .._linear.autograd import linear
 from .._linear.operands import Fp8, Operand, fp8_activation
 from .._ops.autograd import NeedsGrad, check_out_is_not_recorded, guard_export, is_recorded, record
@@ -23,7 +23,10 @@ from .._tensors.tensor import wrap
 from .adapters import Adapter, ends_of_all_rows, unweighted_dtype
 from .arguments import Layer
 from .forward import as_tokens
+from .gating import gates_into_blocks
 from .rows import Picks, RoutedRows, Routing, SortedRows, are_valid, group_of_row
+
+_BLOCKWISE = Recipe("blockwise")
 
 
 class _MoveGradients(NamedTuple):
@@ -154,7 +157,11 @@ def _activate(layer: Layer, hidden: Tensor, ends: Tensor | None = None) -> Tenso
 def _down(layer: Layer, activated: Tensor, rows: SortedRows, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     if out is not None:
         check_out_is_not_recorded(layer.function, activated)  # a callable may have parameters
-    options = (layer.down_bias, layer.recipe, dtype, layer.cache, out)
+    in_blocks = None
+    # As in the fused sequence, so that an adapter of zeros changes nothing.
+    if layer.is_fused and gates_into_blocks(layer.recipe, activation_options(layer.activation), activated.device):
+        in_blocks = fp8_activation(activated.detach().bfloat16(), _BLOCKWISE, rows.offs, rows.sizes)
+    options = (layer.down_bias, layer.recipe, dtype, layer.cache, out, in_blocks)
     return linear(layer.function, activated, layer.down, rows.offs, rows.sizes, *options)
 
 

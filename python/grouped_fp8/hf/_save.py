@@ -75,7 +75,9 @@ def _is_misread_by_transformers(path: str, experts: Any, origin: Origin) -> bool
     """By itself it would leave these experts random, or drop their scales."""
     if type(experts).__name__ == "Llama4TextExperts":  # which it replaces with a module for each expert
         return False
-    return bool(_stays_stacked(path, experts, origin)) or not _converter_of(f"{path}.{projections(experts)[0]}", origin)
+    operations = getattr(_converter_of(f"{path}.{projections(experts)[0]}", origin), "operations", ())
+    has_matrices = any(isinstance(each, loading.SplitModulelist) for each in operations)
+    return not has_matrices or bool(_stays_stacked(path, experts, origin))
 
 
 def _contents(model: Any, origin: Origin) -> Contents:

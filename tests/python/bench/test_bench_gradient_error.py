@@ -23,7 +23,15 @@ def test_a_lost_small_token_shows_only_in_the_worst_token():
         (exact[0].index_fill(0, torch.tensor(3), 0), *exact[1:3], exact[3] * 1.01), exact
     )
     assert errors.pop("x") < 1e-3
-    assert errors == {"w_up": 0, "w_down": 0, "router": 0.01, "x, median token": 0, "x, worst token": 1}
+    assert {name: error for name, error in errors.items() if error} == {"router": 0.01, "x, worst token": 1}
+
+
+def test_lost_small_rows_show_only_in_the_worst_rows():
+    exact = gradient_error.exact_gradients(tensors())
+    exact[2][:, :3] *= 2**-12
+    found = (*exact[:2], exact[2].index_fill(1, torch.arange(3), 0), exact[3])
+    errors = gradient_error.relative_errors(found, exact)
+    assert errors["w_down"] < 1e-3 and errors["w_down, rows"] == 1
 
 
 def test_a_run_from_kept_tensors_against_another(tmp_path, monkeypatch, capsys):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from layers import gates_into_blocks
 from reference import FP8, quantized, rounded, values
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -87,9 +88,10 @@ def stored_bytes(module):
 
 
 class _RoundedInputs(TorchFunctionMode):
-    def __init__(self, weights, recipe, maxima):
+    def __init__(self, weights, recipe, maxima, fuses_gate):
         super().__init__()
-        self.recipe, self.maxima = recipe, maxima
+        self.recipe, self.maxima, self.last_width = recipe, maxima, 0
+        self.experts = {weight.untyped_storage().data_ptr() for weight in weights if weight.ndim == 3 and fuses_gate}
         self.seen = {weight.untyped_storage().data_ptr(): 0.0 for weight in weights}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -98,17 +100,27 @@ class _RoundedInputs(TorchFunctionMode):
             rows = args[0].reshape(-1, args[0].shape[-1])
             self.seen[weight] = max(self.seen[weight], rows.abs().max().item())
             rows = torch.cat([rows, torch.full_like(rows[:1], self.maxima.get(weight, 0.0))])
-            args = (rounded(rows, self.recipe)[:-1].view(args[0].shape).to(args[0].dtype), *args[1:])
+            is_gated = weight in self.experts and self.last_width == 2 * rows.shape[1]
+            if is_gated and gates_into_blocks(self.recipe, "swiglu", rows.device):
+                rows = rounded(rows.bfloat16(), g8.Recipe("blockwise"))
+            else:
+                rows = rounded(rows, self.recipe)
+            result = function(rows[:-1].view(args[0].shape).to(args[0].dtype), *args[1:], **kwargs or {})
+            self.last_width = result.shape[-1] * (weight in self.experts)
+            return result
         return function(*args, **kwargs or {})
 
 
 @torch.no_grad()
-def with_rounded_inputs(weights, recipe, function, *arguments):
-    """Calls `function`, quantizing whatever it multiplies by one of `weights` or by a view of one."""
+def with_rounded_inputs(weights, recipe, function, *arguments, fuses_gate=True):
+    """Calls `function`, quantizing whatever it multiplies by one of `weights` or by a view of one.
+
+    `fuses_gate` says that any gate is one that the kernels compute, whose result may be in blocks.
+    """
     weights, recipe, maxima = list(weights), g8.Recipe(recipe) if isinstance(recipe, str) else recipe, {}
     # A tensorwise scale spans all experts' rows, so each pass learns that of one more projection.
     for _ in range(3 if recipe.name == "tensorwise" else 1):
-        with _RoundedInputs(weights, recipe, maxima) as mode:
+        with _RoundedInputs(weights, recipe, maxima, fuses_gate) as mode:
             result, maxima = function(*arguments), mode.seen
     return result
 
@@ -123,12 +135,12 @@ def round_weights(experts, recipe):
 
 
 @torch.no_grad()
-def reference_logits(model, recipe, layers=None):
+def reference_logits(model, recipe, layers=None, fuses_gate=True):
     """The unconverted model's logits, with the operands of its experts' products rounded."""
     twin = copy.deepcopy(model)
     chosen = [each for index, each in enumerate(experts_of(twin)) if layers is None or index in layers]
     weights = [weight for experts in chosen for weight in round_weights(experts, recipe)]
-    return with_rounded_inputs(weights, recipe, logits, twin)
+    return with_rounded_inputs(weights, recipe, logits, twin, fuses_gate=fuses_gate)
 
 
 def assert_matches(result, expected):
@@ -170,11 +182,11 @@ def load_eager(folder, **options):
 
 
 @torch.no_grad()
-def checkpoint_logits(twin, recipe, keep=lambda key: False):
+def checkpoint_logits(twin, recipe, keep=lambda key: False, fuses_gate=True):
     """With the inputs of every projection rounded, as in a checkpoint whose dense layers are FP8 too."""
     ends = ("_proj", "_proj.weight")
     weights = [weight for key, weight in twin.named_parameters() if key.endswith(ends) and not keep(key)]
-    return with_rounded_inputs(weights, recipe, logits, twin)
+    return with_rounded_inputs(weights, recipe, logits, twin, fuses_gate=fuses_gate)
 
 
 BLOCKWISE = {"quant_method": "fp8", "weight_block_size": [128, 128]}

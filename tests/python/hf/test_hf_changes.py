@@ -37,9 +37,9 @@ def compiled(module):
     return torch.compile(module, fullgraph=True, backend="aot_eager")
 
 
-def reference(eager, inputs):
+def reference(eager, inputs, fuses_gate=True):
     twin = copy.deepcopy(eager)
-    return with_rounded_inputs(round_weights(twin, "rowwise"), "rowwise", twin, *inputs)
+    return with_rounded_inputs(round_weights(twin, "rowwise"), "rowwise", twin, *inputs, fuses_gate=fuses_gate)
 
 
 GATE_CHANGES = {
@@ -67,7 +67,7 @@ def test_a_changed_gate_is_followed(change, how):
     for experts in (eager, ours):
         apply(experts)
     for each in (call, copy.deepcopy(ours)):
-        assert_matches(each(*inputs), reference(eager, inputs))
+        assert_matches(each(*inputs), reference(eager, inputs, fuses_gate=False))
 
 
 def test_llama4s_changed_activation_is_followed():
@@ -75,7 +75,7 @@ def test_llama4s_changed_activation_is_followed():
     g8.hf.enable(ours := copy.deepcopy(eager), freeze=True)
     for model in (eager, ours):
         experts_of(model)[0].act_fn = nn.Tanh()
-    assert_matches(logits(ours), reference_logits(eager, "rowwise"))
+    assert_matches(logits(ours), reference_logits(eager, "rowwise", fuses_gate=False))
 
 
 def test_enable_fuses_a_changed_gate_again():

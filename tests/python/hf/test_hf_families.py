@@ -84,8 +84,9 @@ def test_the_search_finds_them():
 def test_family(module, name):
     eager = tiny_experts(module, name)
     frozen, trainable, inputs = copy.deepcopy(eager), copy.deepcopy(eager), inputs_for(eager)
-    expected = with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs)
     assert g8.hf.enable(frozen, freeze=True) == g8.hf.enable(trainable) == 1
+    fuses_gate = frozen.fp8_enabled.activation is not None
+    expected = with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs, fuses_gate=fuses_gate)
     for ours in (frozen, trainable):
         assert_matches(ours(*inputs), expected)
 
@@ -105,7 +106,8 @@ def test_family_with_its_gate_changed_afterwards(module, name):
     for experts in (eager, ours):
         limits = [key for key in ("limit", "swiglu_limit") if hasattr(experts, key)]
         setattr(experts, *((limits[0], 0.5) if limits else ("act_fn", Softsign())))
-    assert_matches(ours(*inputs), with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs))
+    expected = with_rounded_inputs(round_weights(eager, "rowwise"), "rowwise", eager, *inputs, fuses_gate=False)
+    assert_matches(ours(*inputs), expected)
 
 
 @pytest.mark.parametrize(
@@ -143,9 +145,10 @@ def change_the_gate(experts):
 def test_other_gates(name, fields, change):
     model = build(name, initializer_range=0.3, **fields)
     change(experts_of(model)[0])
-    expected = reference_logits(model, "rowwise")
+    eager = copy.deepcopy(model)
     g8.hf.enable(model)
-    assert_matches(logits(model), expected)
+    fuses_gate = experts_of(model)[0].fp8_enabled.activation is not None
+    assert_matches(logits(model), reference_logits(eager, "rowwise", fuses_gate=fuses_gate))
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,7 @@ def test_a_familys_clamp_outlives_transformers_own_fp8_experts():
     for name, weight in zip(("gate_up_proj", "down_proj"), weights_of(eager), strict=True):
         stored = g8.quantize_weight(weight.normal_(std=0.2), "blockwise")
         theirs.load_state_dict({name: stored.data, name + "_scale_inv": stored.scale}, strict=False, assign=True)
-    expected = with_rounded_inputs(round_weights(eager, "blockwise"), "blockwise", eager, *inputs)
+    expected = with_rounded_inputs(round_weights(eager, "blockwise"), "blockwise", eager, *inputs, fuses_gate=False)
     g8.hf.enable(model)
     assert_matches(theirs(*inputs), expected)
     theirs.limit = 2.0

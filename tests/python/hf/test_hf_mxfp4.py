@@ -43,7 +43,7 @@ def assert_same_files(saved, given):
 
 
 def experts_logits(twin):
-    return with_rounded_inputs(weights_of(experts_of(twin)[0]), "rowwise", logits, twin)
+    return with_rounded_inputs(weights_of(experts_of(twin)[0]), "rowwise", logits, twin, fuses_gate=False)
 
 
 @torch.no_grad()
@@ -134,7 +134,9 @@ def test_dense_layers_beside_the_experts(device, style, tmp_path):
     )
     edit_config(tmp_path / "packed", **fields)
     model = g8.hf.from_pretrained(tmp_path / "packed", device_map=device)
-    assert_matches(logits(model), checkpoint_logits(load_eager(tmp_path / "twin").to(device), "rowwise", is_kept))
+    assert_matches(
+        logits(model), checkpoint_logits(load_eager(tmp_path / "twin").to(device), "rowwise", is_kept, fuses_gate=False)
+    )
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(g8.hf.from_pretrained(tmp_path / "saved", device_map=device)), logits(model))
 

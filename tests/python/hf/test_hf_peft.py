@@ -145,3 +145,15 @@ def test_bfloat16_adapters_against_float64(device, name, on_tokens, monkeypatch)
         result = result.double().cpu()
         assert relative_error(result, expected) < 0.02
         assert abs((result * expected).sum() / expected.square().sum() - 1) < 0.005
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_an_adapter_of_zeros_is_the_base_model(device, recipe, dtype):
+    """DPO and GRPO compare the two from their first step."""
+    model = build(moe_intermediate_size=256).to(device, dtype)
+    g8.hf.enable(model, recipe, freeze=True)
+    x, ids, weights = routed(device=device)
+    base = experts_of(model)[0](x.to(dtype), ids, weights)
+    with_zeros = experts_of(adapted(model, std=0))[0](x.to(dtype), ids, weights)
+    assert relative_error(with_zeros, base.double()) < 2e-3

@@ -16,14 +16,15 @@ class Product(torch.autograd.Function):
     """`rows @ weight.T` for a frozen weight, with each GEMM's operands rounded along its sum."""
 
     @staticmethod
-    def forward(ctx, rows, weight, grad_dtype):
+    def forward(ctx, rows, weight, grad_dtype, is_gated):
         ctx.weight, ctx.dtype = rounded(weight, ROWWISE, is_weight=True), grad_dtype
-        return rounded(rows, ROWWISE) @ ctx.weight.T
+        rows = rounded(rows.bfloat16(), g8.Recipe("blockwise")) if is_gated else rounded(rows, ROWWISE)
+        return rows @ ctx.weight.T
 
     @staticmethod
     def backward(ctx, grad):
         grad = rounded(grad, ROWWISE) @ rounded(ctx.weight.T, ROWWISE, is_weight=True).T
-        return grad.to(ctx.dtype).double(), None, None
+        return grad.to(ctx.dtype).double(), None, None, None
 
 
 def reference(x, ids, weights, plain, deltas, norm):
@@ -35,7 +36,8 @@ def reference(x, ids, weights, plain, deltas, norm):
         for name in ("gate_up_proj", "down_proj"):
             extra = rows @ deltas[name][expert].T if deltas else 0
             is_fused = name == "down_proj" and not deltas  # the layer's own backward keeps this gradient in bfloat16
-            rows = Product.apply(rows, plain[name][expert], torch.bfloat16 if is_fused else torch.float64) + extra
+            grad_dtype = torch.bfloat16 if is_fused else torch.float64
+            rows = Product.apply(rows, plain[name][expert], grad_dtype, name == "down_proj") + extra
             rows = ACTIVATIONS["swiglu"](rows) if name == "gate_up_proj" else norm(rows)
         y = y.index_add(0, tokens, rows * weights[tokens, slots, None])
     return y

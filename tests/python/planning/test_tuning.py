@@ -195,9 +195,9 @@ def test_tuning_a_model_covers_the_gemms_of_its_layer(tmp_path, no_gpu, monkeypa
     monkeypatch.setattr(tune, "Trial", ScriptedTrial)
     config = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 512, "moe_intermediate_size": 96}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    main(f"tune --shapes {tmp_path} --tokens 5 --output {path}".split())
-    assert "[2/2] stacked, experts-down m=10" in capsys.readouterr().out and g8.load_tuning(path) == 2
-    assert source(10, 192, 512, 8) == source(10, 512, 96, 8) == "tuned"
+    main(f"tune --shapes {tmp_path} --tokens 4 --output {path}".split())
+    assert "[2/2] stacked, experts-down m=8" in capsys.readouterr().out and g8.load_tuning(path) == 2
+    assert source(8, 192, 512, 8) == source(8, 512, 96, 8) == "tuned"
 
 
 @pytest.mark.parametrize(("m", "config"), [(40_000, "sm90_128x256"), (16, GATING_TILE)])
