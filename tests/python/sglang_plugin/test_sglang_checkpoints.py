@@ -9,6 +9,7 @@ from sglang_setup import DEVICE
 import pytest
 import torch
 from engine_models import EXPERTS, build, build_gpt_oss, far_apart, rewrite, rounded_experts, save, served
+from engine_reference import once_folded
 from reference import ACTIVATIONS
 from safetensors.torch import load_file
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
@@ -31,7 +32,7 @@ def test_each_format_is_loaded_and_updated(load, tmp_path, format):
     recipe, sources = FORMATS[format][0], [build(seed) for seed in range(2)]
     sources[1].get_submodule(EXPERTS).down_proj.mul_(4)  # so that the old scales would be far off
     wanted = [served(source, recipe) for source in sources]
-    model, inputs = load(write(sources[0], tmp_path / "first", format)), "rowwise" if recipe == "mxfp8" else recipe
+    model, inputs = load(write(sources[0], tmp_path / "first", format)), once_folded(recipe)
     check(model, *wanted[0], inputs)
     addresses = [weight.data_ptr() for weight in model.get_submodule(EXPERTS).parameters()]
     update(model, write(sources[1], tmp_path / "second", format))
@@ -64,7 +65,7 @@ def test_gpt_oss(load, tmp_path, monkeypatch):
     experts, wanted = source.get_submodule(EXPERTS), rounded_experts(source, "mxfp4")
     biases = [bias.clone().to(DEVICE) for bias in (experts.gate_up_proj_bias, experts.down_proj_bias)]
     model = load(save(source, tmp_path, "mxfp4"), attention_backend="triton")
-    check(model, *wanted, "rowwise", activation=ACTIVATIONS["gpt_oss"], biases=biases)
+    check(model, *wanted, "mxfp4", activation=ACTIVATIONS["gpt_oss"], biases=biases)
 
 
 def test_weights_that_cannot_fold_stay_exact(load, tmp_path):

@@ -39,7 +39,7 @@ def test_unquantized_layers_go_to_vllm_with_one_line(load, tmp_path, warnings, r
     source, last = build(layers=3), "model.layers.2.mlp.experts"
     wanted = rounded_experts(source, recipe, SECOND)
     _, model = load(save(source, tmp_path, recipe, skip=[EXPERTS, last]))
-    check(model, *wanted, "rowwise", SECOND)
+    check(model, *wanted, recipe, SECOND)
     assert is_vllms_own(method_of(model)) and is_vllms_own(method_of(model, last))
     assert warnings == [
         f"--moe-backend grouped_fp8 leaves these layers to vLLM's own backend: {EXPERTS}, {last} (the weights must be "
@@ -100,7 +100,7 @@ def test_an_untested_release_runs_with_a_warning(load, tmp_path, monkeypatch, wa
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     source = build()
     wanted = rounded_experts(source, "mxfp4")
-    check(load(save(source, tmp_path, "mxfp4"))[1], *wanted, "rowwise")
+    check(load(save(source, tmp_path, "mxfp4"))[1], *wanted, "mxfp4")
     assert warnings == [
         "grouped-fp8 is tested with vLLM 0.35 to 0.36, and runs on 0.99.0 because GROUPED_FP8_UNTESTED=1"
     ]

@@ -21,7 +21,7 @@ from engine_models import (
     save,
     served,
 )
-from engine_reference import error, expected
+from engine_reference import error, expected, once_folded
 from layers import tolerance
 from reference import ACTIVATIONS, FP8, values
 from safetensors.torch import load_file
@@ -50,10 +50,10 @@ def test_compressed_tensors_is_loaded_and_reloaded(load, tmp_path, monkeypatch, 
     sources[1].get_submodule(EXPERTS).down_proj.mul_(4)  # so that the old scales would be far off
     wanted = [served(source, recipe) for source in sources]
     config, model = load(save(sources[0], tmp_path / "first", recipe))
-    check(model, *wanted[0], "rowwise")
+    check(model, *wanted[0], once_folded(recipe))
     addresses = [weight.data_ptr() for weight in model.get_submodule(EXPERTS).parameters()]
     reload(config, model, save(sources[1], tmp_path / "second", recipe))
-    check(model, *wanted[1], "rowwise")
+    check(model, *wanted[1], once_folded(recipe))
     assert [weight.data_ptr() for weight in model.get_submodule(EXPERTS).parameters()] == addresses
 
 
@@ -75,7 +75,7 @@ def test_other_formats(load, tmp_path, monkeypatch, recipe, settings, options):
     wanted = served(source, recipe)
     state = load_file(Path(save(source, tmp_path, recipe)) / "model.safetensors")
     rewrite(tmp_path, {name.removesuffix("_packed"): tensor for name, tensor in state.items()}, settings)
-    check(load(tmp_path, **options)[1], *wanted, "rowwise")
+    check(load(tmp_path, **options)[1], *wanted, once_folded(recipe))
 
 
 @pytest.mark.parametrize("inputs", ["mxfp4", "fp8"])
@@ -96,7 +96,7 @@ def test_what_llm_compressor_wrote(load, tmp_path, inputs):
             [values(g8.QuantizedTensor(state[n + "_packed"], state[n + "_scale"], "mxfp4")) for n in names]
         )
 
-    check(load(folder)[1], torch.cat([stacked("gate"), stacked("up")], 1), stacked("down"), "rowwise")
+    check(load(folder)[1], torch.cat([stacked("gate"), stacked("up")], 1), stacked("down"), "mxfp4")
 
 
 def test_gpt_oss_is_loaded_and_reloaded(load, tmp_path):
@@ -109,7 +109,7 @@ def test_gpt_oss_is_loaded_and_reloaded(load, tmp_path):
             config, model = load(folder)
         else:
             reload(config, model, folder)
-        check(model, *wanted, "rowwise", activation=ACTIVATIONS["gpt_oss"], biases=biases)
+        check(model, *wanted, "mxfp4", activation=ACTIVATIONS["gpt_oss"], biases=biases)
     assert model.get_submodule(EXPERTS).routed_experts.w2_weight.shape == (8, 160, 96 // 2)  # with no padding
 
 
@@ -148,7 +148,7 @@ def test_slabs(load, tmp_path, recipe):
     method.moe_kernel = FusedMoEKernel(BatchedPrepareAndFinalize(64, 8, 1, 0), experts)
     x, (weights, ids) = torch.randn(40, 256, device=DEVICE), torch.randn(40, 8, device=DEVICE).softmax(-1).topk(2)
     result = method.apply(layer, x, weights, ids, None, None)
-    assert error(result, expected(x, weights, ids, *wanted, "rowwise")) < tolerance(DEVICE)
+    assert error(result, expected(x, weights, ids, *wanted, once_folded(recipe))) < tolerance(DEVICE)
 
 
 def test_real_weights_after_dummy_ones_are_folded(load, tmp_path):
