@@ -1,9 +1,10 @@
 import pytest
 
-from grouped_fp8._moe import forward
+from grouped_fp8._moe import forward, steps
 
 
 @pytest.fixture(autouse=True)
 def gates_as_the_releases_did(monkeypatch):
     """They quantized a gate's result as they did x. Today's blocks would hide a small change in a stored weight."""
-    monkeypatch.setattr(forward, "gates_into_blocks", lambda *_: False)
+    for sequence in (forward, steps):
+        monkeypatch.setattr(sequence, "gates_into_blocks", lambda *_: False)
