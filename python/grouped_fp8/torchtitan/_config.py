@@ -25,14 +25,14 @@ class Options:
     wgrad_bf16: bool = False
     """Computes the weights' gradients from bfloat16 operands."""
 
-    keep_weight: bool = False
-    """Saves the FP8 weights for backward, at a byte each until then."""
-
     weight_cache: Literal["auto", "on", "off"] = "auto"
     """Keeps the FP8 weights between micro-batches; "auto" does if FSDP shards the experts over at most two ranks."""
 
     fuse_routing: bool = True
     """Also sorts the tokens and sums their results in grouped-fp8, unless there is expert or tensor parallelism."""
+
+    keep_weight: bool = False
+    """Saves the FP8 weights for backward, at a byte each until then."""
 
 
 def checked_recipe(options: Options) -> Recipe:
