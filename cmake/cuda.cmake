@@ -41,6 +41,7 @@ add_library(
   csrc/kernels/backward/activation.cu
   csrc/kernels/backward/extents.cu
   csrc/kernels/backward/gate_blocks.cu
+  csrc/kernels/backward/prescale.cu
   csrc/kernels/backward/sums.cu
   csrc/kernels/backward/transpose.cu
   csrc/kernels/layout/align.cu
@@ -124,7 +125,8 @@ add_library(
   grouped_fp8_cuda MODULE
   csrc/bindings/activation_ops.cpp csrc/bindings/backward_ops.cpp csrc/bindings/decode.cpp
   csrc/bindings/gemm_ops.cpp csrc/bindings/layer_ops.cpp csrc/bindings/layout_ops.cpp
-  csrc/bindings/moe_ops.cpp csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp)
+  csrc/bindings/moe_ops.cpp csrc/bindings/quantize_ops.cpp csrc/bindings/tensors.cpp
+  csrc/bindings/wgrad_ops.cpp)
 g8_layer(grouped_fp8_cuda bindings)
 target_link_libraries(grouped_fp8_cuda PRIVATE g8_runtime g8_torch)
 set_target_properties(grouped_fp8_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden)

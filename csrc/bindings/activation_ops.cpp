@@ -5,7 +5,9 @@
 namespace g8::bindings {
 namespace {
 
-using ActivationGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+using ActivationGradients =
+    std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+using BlockGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 ActivationGradients activation_backward_op(const Tensor& input, const Tensor& input_grad,
                                            const OptionalTensor& offs, const OptionalTensor& sizes,
@@ -14,11 +16,13 @@ ActivationGradients activation_backward_op(const Tensor& input, const Tensor& in
                                            const OptionalTensor& token_of_row, const OptionalTensor& x_scale,
                                            const OptionalTensor& dy_scale, bool with_fp8, bool with_plain,
                                            bool with_activated, const Name& activation, const MaybeName& gate,
-                                           double alpha, std::optional<double> limit, double up_bias) {
+                                           double alpha, std::optional<double> limit, double up_bias,
+                                           const OptionalTensor& prescales, const OptionalTensor& extents) {
   if (!has_kernels(input)) {
-    return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
+    return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
         "_activation_backward", input, input_grad, offs, sizes, slot_weights, slot_of_row, token_of_row,
-        x_scale, dy_scale, with_fp8, with_plain, with_activated, activation, gate, alpha, limit, up_bias);
+        x_scale, dy_scale, with_fp8, with_plain, with_activated, activation, gate, alpha, limit, up_bias,
+        prescales, extents);
   }
   const CudaCall cuda(input);
   QuantizeCall call{describe(input), false, "rowwise", {activation, gate, alpha, limit, up_bias}};
@@ -66,15 +70,24 @@ ActivationGradients activation_backward_op(const Tensor& input, const Tensor& in
   } else if (with_activated) {
     args.plain_activated = {activated.data_ptr(), job.columns};
   }
+  const OptionalTensor factors = as_contiguous(prescales);
+  const Tensor prescaled = empty_fp8(hidden, shape(factors.has_value(), {width})),
+               prescaled_scale = empty_dense(hidden, shape(factors.has_value(), {}), ScalarType::Float);
+  if (factors) {
+    args.prescales = view_prescales(*factors, extents.value());
+    args.prescaled_grad = {prescaled.data_ptr(), round_up(width, kVectorBytes)};
+    args.prescaled_scale = static_cast<float*>(prescaled_scale.data_ptr());
+  }
   activation_backward(args, cuda.stream());
-  return {data, scale, exponents, plain, activated, activated_exponents, weight_grads};
+  return {data,         scale,     exponents,      plain, activated, activated_exponents,
+          weight_grads, prescaled, prescaled_scale};
 }
 
-ActivationGradients gate_backward_blockwise_op(const Tensor& input, const Tensor& input_grad,
-                                               const Tensor& extents, const OptionalTensor& slot_weights,
-                                               const OptionalTensor& slot_of_row, int64_t padded_rows,
-                                               bool with_rows, const Name& activation, const MaybeName& gate,
-                                               double alpha, std::optional<double> limit, double up_bias) {
+BlockGradients gate_backward_blockwise_op(const Tensor& input, const Tensor& input_grad,
+                                          const Tensor& extents, const OptionalTensor& slot_weights,
+                                          const OptionalTensor& slot_of_row, int64_t padded_rows,
+                                          bool with_rows, const Name& activation, const MaybeName& gate,
+                                          double alpha, std::optional<double> limit, double up_bias) {
   if (!has_kernels(input)) {
     return call_portable<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
         "_gate_backward_blockwise", input, input_grad, extents, slot_weights, slot_of_row, padded_rows,

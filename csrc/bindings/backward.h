@@ -18,6 +18,12 @@ Element* data_or_null(const OptionalTensor& tensor) {
 
 inline int rows_of(const Tensor& x) { return x.numel() / x.sizes().back(); }
 
+// `factors` is contiguous.
+inline Prescales view_prescales(const Tensor& factors, const Tensor& extents) {
+  return {static_cast<const float*>(factors.data_ptr()), extents_of(extents),
+          static_cast<int>(factors.size(0)), static_cast<int>(factors.size(1))};
+}
+
 inline FloatRows view_rows(const Tensor& x) {
   return {{x.data_ptr(), *joint_stride(x, 1)}, dtype_of(x.scalar_type()), static_cast<int>(x.sizes().back())};
 }

@@ -115,6 +115,42 @@ std::tuple<Tensor, Tensor, Tensor> quantize_trainable(const Tensor& weight, cons
   return {data, scale, maxima};
 }
 
+Tensor prescales_op(const Tensor& weight, const Tensor& scale) {
+  if (!has_kernels(weight)) return std::get<0>(call_portable<Tensor>("_prescales", weight, scale));
+  const CudaCall cuda(weight);
+  const Tensor w = with_aligned_rows(weight, true),
+               factors = empty_dense(w, leading_sizes(w, 1), ScalarType::Float);
+  find_prescales({{w.data_ptr(), w.stride(1), w.stride(0)},
+                  {scale.data_ptr(), scale.stride(0), scale.stride(1)},
+                  static_cast<int>(w.size(0)),
+                  static_cast<int>(w.size(1)),
+                  static_cast<int>(w.size(2))},
+                 static_cast<float*>(factors.data_ptr()), cuda.stream());
+  return factors;
+}
+
+std::tuple<Tensor, Tensor> quantize_prescaled_op(const Tensor& input, const Tensor& prescales,
+                                                 const Tensor& extents, const OptionalTensor& offs,
+                                                 const OptionalTensor& sizes,
+                                                 const OptionalTensor& x_row_of_row) {
+  if (!has_kernels(input))
+    return call_portable<Tensor, Tensor>("_quantize_prescaled", input, prescales, extents, offs, sizes,
+                                         x_row_of_row);
+  const CudaCall cuda(input);
+  const Tensor x = with_plain_rows(input), factors = as_contiguous(prescales);
+  const Tensor data =
+      empty_fp8(x, x_row_of_row ? Sizes{x_row_of_row->numel(), x.size(1)} : leading_sizes(x, 0));
+  const Tensor scale = empty_scales(data, format_of(FormatId::kFp8Row));
+  QuantizeCall call{describe(x), false, "rowwise"};
+  call.offs = describe(offs), call.sizes = describe(sizes);
+  const Quantization job = check_quantize(call);
+  QuantizeArgs args = quantizer_args(x, job, data, scale);
+  args.groups = view_groups(job.grouping, job.groups, rows_of(data), offs, sizes);
+  quantize_prescaled(args, view_prescales(factors, extents), data_or_null<const int>(x_row_of_row),
+                     cuda.stream());
+  return {data, scale};
+}
+
 std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& extents, int64_t alignment,
                                             int64_t padded_rows, const Tensor& exponents, bool carries,
                                             const OptionalTensor& x_row_of_row) {
@@ -186,6 +222,8 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("_group_extents", TORCH_BOX(&group_extents));
   library.impl("_quantize_transposed", TORCH_BOX(&quantize_transposed_op));
   library.impl("_quantize_trainable", TORCH_BOX(&quantize_trainable));
+  library.impl("_prescales", TORCH_BOX(&prescales_op));
+  library.impl("_quantize_prescaled", TORCH_BOX(&quantize_prescaled_op));
   library.impl("_transpose_fp8", TORCH_BOX(&transpose_fp8_op));
   library.impl("_pad_columns", TORCH_BOX(&pad_columns_op));
   library.impl("_group_sums", TORCH_BOX(&group_sums));

@@ -43,6 +43,7 @@ void bind_formats(py::module_& module) {
   module.attr("FORMATS") = formats;
   module.attr("RECIPES") = recipes;
   module.attr("MIXED_RECIPE") = kMixedRecipe.name;
+  module.attr("TRANSPOSED_RECIPE") = kTransposedRecipe.name;
 }
 
 void bind_checks(py::module_& module) {

@@ -109,40 +109,6 @@ void grouped_gemm_out(Tensor out, const Tensor& a, const Tensor& b, const Tensor
   sparse_gemm_out(out, a, b, a_scale, b_scale, offs, recipe, sizes, bias, fast_accum, row_weights, 0);
 }
 
-// For each group, a's columns times the transpose of b's. Both come from _quantize_transposed.
-Tensor wgrad_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
-                  const Tensor& extents, int64_t summed_rows, const Name& recipe, ScalarType out_dtype) {
-  const char* function = "the weight gradient";
-  const Scaling scaling = scaling_for(function, recipe_named(function, recipe), false);
-  if (!support(a).multiplies(scaling)) {
-    return std::get<0>(call_portable<Tensor>("_wgrad_gemm", a, b, a_scale, b_scale, extents, summed_rows,
-                                             recipe, out_dtype));
-  }
-  const int64_t groups = extents.size(0), rows = a.size(0), n = b.size(0), padded_k = a.size(1);
-  check_problem(function, groups * rows, n, padded_k, groups);
-  const CudaCall call(a);
-  const Tensor out = empty_dense(a, {groups, rows, n}, out_dtype);
-  GemmArgs args{};
-  args.problem = problem_named(function, "wgrad", summed_rows, rows, n, groups, scaling);
-  args.problem.has_float_output = out_dtype != ScalarType::BFloat16;
-  args.groups = {Grouping::kUniform, args.problem.groups, args.problem.m};
-  args.x = {a.data_ptr(), a.stride(0)};
-  args.w = {b.data_ptr(), b.stride(0)};
-  if (is_row_scaled(args.problem.scaling)) {
-    args.x_scale = {a_scale.data_ptr(), 0, 1};  // [G, rows], which the output's row indexes
-    args.w_scale = {b_scale.data_ptr(), n, 1};
-  } else {
-    args.x_scale = {a_scale.data_ptr(), 0, a_scale.stride(0), a_scale.stride(1)};
-    args.w_scale = {b_scale.data_ptr(), 0, b_scale.stride(0), b_scale.stride(1)};
-  }
-  args.out = {out.data_ptr(), n};
-  args.out_dtype = dtype_of(out_dtype);
-  args.extents = static_cast<const GroupExtent*>(extents.data_ptr());
-  args.padded_k = padded_k;
-  run_gemm(GroupedGemm(args.problem, call.gpu(), current_overrides()), args, a, call);
-  return out;
-}
-
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
                     const OptionalTensor& offs, const Name& recipe, const OptionalTensor& sizes,
                     const OptionalTensor& bias, bool fast_accum, std::optional<ScalarType> out_dtype,
@@ -164,7 +130,8 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& a_scale, con
 Tensor set_weights(GemmArgs& args, const Tensor& w, const Tensor& scale, const OptionalTensor& bias,
                    const Gpu& gpu) {
   const bool has_groups = w.dim() == 3;
-  const Tensor data = with_aligned_rows(w, true);
+  const bool is_transposed = args.problem.scaling == Scaling::kTransposed;
+  const Tensor data = with_aligned_rows(is_transposed ? torch::stable::transpose(w, -2, -1) : w, true);
   args.w = {data.data_ptr(), data.stride(has_groups), has_groups ? data.stride(0) : 0};
   args.w_scale = view_weight_factors(scale, has_groups);
   args.w_scale_is_blocked = args.problem.scaling == Scaling::kMx && scale.dim() < w.dim();
@@ -192,7 +159,6 @@ STABLE_TORCH_LIBRARY_IMPL(grouped_fp8, CUDA, library) {
   library.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
   library.impl("_sparse_gemm_out", TORCH_BOX(&sparse_gemm_out));
   library.impl("_gated_gemm", TORCH_BOX(&gated_gemm));
-  library.impl("_wgrad_gemm", TORCH_BOX(&wgrad_gemm));
 }
 
 }  // namespace g8::bindings

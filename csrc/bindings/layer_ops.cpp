@@ -40,10 +40,11 @@ struct GemmOptions {
 
   // One GEMM, less its x, its groups and where its output is.
   GemmArgs gemm_args(const Projection& projection, const Format& format, int rows, int likely_unused_rows,
-                     int64_t k, ScalarType dtype, const Tensor& x, bool is_mixed = false) const {
+                     int64_t k, ScalarType dtype, const Tensor& x,
+                     const Recipe* other_recipe = nullptr) const {
     GemmArgs args{};
     args.problem = check_layer_gemm({rows, k, format, describe(projection.w), describe(projection.scale),
-                                     describe(projection.bias), is_mixed ? kMixedRecipe : gemm_recipe(),
+                                     describe(projection.bias), other_recipe ? *other_recipe : gemm_recipe(),
                                      fast_accum, dtype_of(dtype), dtype_name(dtype), x.get_device_index()});
     args.problem.likely_unused_rows = likely_unused_rows;
     args.out.row_stride = args.problem.n;
@@ -150,8 +151,8 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   const bool has_blocks = job.activation.is_gated() && call.gpu().architecture == Architecture::kSm90 &&
                           (is_rowwise || job.format.id == FormatId::kFp8Block);
   const Format& inner_format = has_blocks ? format_of(FormatId::kFp8Block) : job.result_format();
-  GemmArgs down_args =
-      gemm_args(down, inner_format, room, dropped, job.columns, dtype, x, has_blocks && is_rowwise);
+  GemmArgs down_args = gemm_args(down, inner_format, room, dropped, job.columns, dtype, x,
+                                 has_blocks && is_rowwise ? &kMixedRecipe : nullptr);
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
   down_args.problem.has_row_weights = weighs_in_gemm();
@@ -309,7 +310,9 @@ Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const 
                           const MaybeName& rounding, bool fold, bool fast_accum, int64_t likely_unused_rows,
                           ScalarType dtype) {
   const GemmOptions options{recipe, rounding, fold, fast_accum};
-  if (!options.has_kernels_for(x)) {
+  // As gemm_recipe() in the package's _formats/recipe.py has it.
+  const bool is_transposed = is_row_scaled(options.gemm_recipe().scaling) && w_scale.dim() == w.dim();
+  if (!options.has_kernels_for(x) || (is_transposed && !support(x).multiplies(Scaling::kTransposed))) {
     return std::get<0>(call_portable<Tensor>("_multiply_tokens", x, x_scale, offs, row_of_slot, slot_of_row,
                                              w, w_scale, bias, recipe, rounding, fold, fast_accum,
                                              likely_unused_rows, dtype));
@@ -317,8 +320,8 @@ Tensor multiply_tokens_op(const Tensor& x, const OptionalTensor& x_scale, const 
   const CudaCall call(x);
   const Tokens tokens(x, x_scale, std::nullopt, recipe, rounding, fold);
   const int slots = row_of_slot.numel();
-  GemmArgs args =
-      options.gemm_args({w, w_scale, bias}, tokens.format(), slots, likely_unused_rows, x.size(1), dtype, x);
+  GemmArgs args = options.gemm_args({w, w_scale, bias}, tokens.format(), slots, likely_unused_rows, x.size(1),
+                                    dtype, x, is_transposed ? &kTransposedRecipe : nullptr);
   const Tensor out = empty_dense(x, {slots, args.problem.n}, dtype);
   if (slots == 0) return out;
   args.groups = view_groups(Grouping::kOffsets, args.problem.groups, slots, offs);

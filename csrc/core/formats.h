@@ -26,6 +26,7 @@ enum class Scaling {
   kMixed,       // those for x, and one scale for each row of the weights
   kMx,          // e8m0 scales for each 32 of K
   kMxfp4,       // the same for 4-bit weights, and one scale for each row of x
+  kTransposed,  // one for each row of x, and one for each 128 x 128 of weights that lie as [K, N]
 };
 
 constexpr bool is_row_scaled(Scaling scaling) {
@@ -92,6 +93,10 @@ constexpr const Recipe& recipe_of(RecipeId id) { return kRecipes[static_cast<int
 // user's.
 inline constexpr Recipe kMixedRecipe{"_mixed", format_of(FormatId::kFp8Block), format_of(FormatId::kFp8Row),
                                      Scaling::kMixed};
+
+// A dgrad's, if it reads the forward pass's weights as they lie. It is no recipe of a user's either.
+inline constexpr Recipe kTransposedRecipe{"_transposed", format_of(FormatId::kFp8Row),
+                                          format_of(FormatId::kFp8Square), Scaling::kTransposed};
 
 inline constexpr int kBlockwiseBlock = format_of(FormatId::kFp8Block).block_columns;
 inline constexpr int kMxBlock = format_of(FormatId::kMxfp8).block_columns;

@@ -55,11 +55,15 @@ const Recipe& recipe_named(const char* function, std::string_view name) {
 }
 
 const Recipe& gemm_recipe_named(const char* function, std::string_view name) {
-  return name == kMixedRecipe.name ? kMixedRecipe : recipe_named(function, name);
+  for (const Recipe* recipe : {&kMixedRecipe, &kTransposedRecipe}) {
+    if (name == recipe->name) return *recipe;
+  }
+  return recipe_named(function, name);
 }
 
 Scaling scaling_for(const char* function, const Recipe& recipe, bool fast_accum) {
-  if (!fast_accum || recipe.scaling == Scaling::kMixed) return recipe.scaling;
+  if (!fast_accum || recipe.scaling == Scaling::kMixed || recipe.scaling == Scaling::kTransposed)
+    return recipe.scaling;
   if (recipe.scaling == Scaling::kRowPrecise) return Scaling::kRowFast;
   refuse(function, "fast_accum needs tensorwise or rowwise scales, got '", recipe.name,
          recipe.scaling == Scaling::kMx ? "'; fold the operands first" : "'");

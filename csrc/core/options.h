@@ -13,7 +13,7 @@ namespace g8 {
 using OptionalName = std::optional<std::string_view>;
 
 const Recipe& recipe_named(const char* function, std::string_view name);
-// The same, or kMixedRecipe.
+// The same, or kMixedRecipe, or kTransposedRecipe.
 const Recipe& gemm_recipe_named(const char* function, std::string_view name);
 Scaling scaling_for(const char* function, const Recipe& recipe, bool fast_accum);
 

@@ -8,6 +8,7 @@ MAX_AMAX_COLUMNS: int
 FORMATS: dict[str, tuple[str, int, str, str, int, int]]
 RECIPES: dict[str, tuple[str, str]]
 MIXED_RECIPE: str
+TRANSPOSED_RECIPE: str
 
 ARCHITECTURES: list[int]
 GPU_NAMES: list[str]

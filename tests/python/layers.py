@@ -7,6 +7,7 @@ import grouped_fp8 as g8
 
 RECIPES = {name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")}
 RECIPES["folded"] = g8.Recipe("mxfp8", fold=True, fast_accum=True, rounding="floor")
+ROWWISE = RECIPES["rowwise"]
 GATES = [
     g8.Gate(alpha=1.3, limit=4.5, up_bias=-0.5),
     g8.Gate("gelu_tanh", limit=1.5, interleaved=True),
@@ -80,6 +81,24 @@ def _row_scales(x, recipe):
     return quantized(x, "rowwise")[1].double().to(x.device)[:, None]
 
 
+def reads_forward_weights(recipe, device):
+    """Whether dgrad reads a kept weight, or one that is frozen in this recipe, as it lies."""
+    return (recipe.fold or recipe.name not in ("mxfp8", "mxfp4")) and g8.backend(device) in ("sm90", "portable")
+
+
+def dgrad_on_forward_weights(dy, w, recipe, sizes):
+    """`dy @ w` for each group. `w` is in the recipe's format already, and dy takes any scales that it has by row."""
+    if recipe.name == "blockwise":
+        return _by_group(rounded(dy, ROWWISE), w.mT, sizes)
+    if recipe.name == "tensorwise":
+        scales = w.abs().amax((1, 2))[:, None].expand(w.shape[:2]) / 448
+    else:  # the largest value of a folded row need not be 448
+        scales = _powers_of_two(w, 2)[..., 0] if recipe.fold else w.abs().amax(2) / 448
+    scales = scales.where(w.any(2), 0)
+    prescaled = dy * scales.repeat_interleave(torch.tensor(sizes, device=dy.device), 0)
+    return _by_group(rounded(prescaled, ROWWISE), (w / scales[..., None]).nan_to_num().mT, sizes)
+
+
 class _QuantizedLayer(torch.autograd.Function):
     """Both passes as docs/training.md defines them."""
 
@@ -95,9 +114,18 @@ class _QuantizedLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         x, weights, w_up, w_down, bias_down, hidden, sizes, recipe, activation = ctx.values
-        has_blocks = recipe.name in BLOCK and not recipe.fold
-        by_rows = recipe if recipe.name in BLOCK else g8.Recipe("rowwise")
-        da = _by_group(rounded(dy, by_rows), rounded(w_down.mT, recipe, True), sizes).bfloat16().double()
+        keeps = recipe.keep_weight and reads_forward_weights(recipe, dy.device)
+        has_blocks = recipe.name in BLOCK and not recipe.fold and not keeps
+        by_rows = recipe if has_blocks or recipe.fold else ROWWISE
+
+        def transposed(w):
+            return rounded((rounded(w, recipe, True) if recipe.keep_weight else w).mT, recipe, True)
+
+        if keeps:
+            da = dgrad_on_forward_weights(dy, rounded(w_down, recipe, True), recipe, sizes)
+        else:
+            da = _by_group(rounded(dy, by_rows), transposed(w_down), sizes)
+        da = da.bfloat16().double()
         with torch.enable_grad():
             hidden = hidden.detach().requires_grad_()
             a = activated(hidden, activation)
@@ -107,7 +135,7 @@ class _QuantizedLayer(torch.autograd.Function):
             d_weights += (dy * _biased(0 * dy, bias_down, sizes)).sum(1, keepdim=True)
         d_biases = [torch.stack([part.sum(0) for part in each.split(sizes)]) for each in (dh, dy * weights)]
 
-        dh_fp8 = rounded(dh.bfloat16() if has_blocks else dh, by_rows if has_blocks else g8.Recipe("rowwise"))
+        exact_dh, dh_fp8 = dh, rounded(dh.bfloat16(), by_rows) if has_blocks else rounded(dh, ROWWISE)
         if recipe.wgrad_bf16 or has_blocks:
 
             def by_columns(part):
@@ -124,7 +152,10 @@ class _QuantizedLayer(torch.autograd.Function):
             dh_fp8 = dh / x_scale if ctx.needs_input_grad[2] else dh_fp8
             dw_up = _carried_wgrad(dh, dh_scale, rounded(x, by_rows) / x_scale, sizes)
             dw_down = _carried_wgrad(a, a_scale, rounded(dy, by_rows) / dy_scale, sizes).mT
-        dx = _by_group(dh_fp8, rounded(w_up.mT, recipe, True), sizes)
+        if keeps and recipe.name != "blockwise":
+            dx = dgrad_on_forward_weights(exact_dh, rounded(w_up, recipe, True), recipe, sizes)
+        else:
+            dx = _by_group(dh_fp8, transposed(w_up), sizes)
         d_biases = [each if needed else None for each, needed in zip(d_biases, ctx.needs_input_grad[4:], strict=False)]
         return dx, d_weights, dw_up, dw_down, *d_biases, None, None, None, None
 

@@ -75,6 +75,7 @@ int evict_first_rows(const Problem& problem, const Kernel& kernel) {
   const bool splits_lines = kernel.stage().k / weights_per_byte(problem.scaling) < kLineBytes;
   if (problem.weight_row_bytes() % kLineBytes || (splits_lines && problem.scaling == Scaling::kMxfp4))
     return 0;
+  if (problem.scaling == Scaling::kTransposed) return 0;  // each fetch also brings a neighbouring tile's line
   const int64_t out_bytes = problem.epilogue == Epilogue::kGate ? problem.n / 2 : int64_t{2} * problem.n;
   return kHalfOfL2Bytes / std::max(problem.k + out_bytes, int64_t{1});
 }

@@ -46,6 +46,7 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
   switch (kernel.mainloop_id) {
     case MainloopId::kRowFast:
     case MainloopId::kRowPrecise:
+    case MainloopId::kTransposing:
       return is_wgrad   ? G8_CLUSTER_COSTS(row_wgrad)
              : is_small ? G8_COSTS(row_small)
                         : G8_CLUSTER_COSTS(row_large);

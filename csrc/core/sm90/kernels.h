@@ -95,7 +95,8 @@ struct Kernel {
 
   // Whether x has one scale a row, which waits for the epilogue.
   constexpr bool epilogue_scales_tokens() const {
-    return is_row_scaled(mainloop().scaling) || mainloop().scaling == Scaling::kMxfp4;
+    const Scaling scaling = mainloop().scaling;
+    return is_row_scaled(scaling) || scaling == Scaling::kMxfp4 || scaling == Scaling::kTransposed;
   }
 
   // Expanding 4-bit weights keeps a small tile's warps busy, so a further block has waits to fill.

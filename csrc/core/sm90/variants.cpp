@@ -57,8 +57,9 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides) {
   const double rows = problem.likely_rows(), copies = rows - tokens;
+  const bool is_like_rowwise = is_row_scaled(problem.scaling) || problem.scaling == Scaling::kTransposed;
   const double most_features = problem.epilogue == Epilogue::kGate ? kMaxGatingFeatures
-                               : is_row_scaled(problem.scaling)    ? kMaxGatheringFeatures
+                               : is_like_rowwise                   ? kMaxGatheringFeatures
                                                                    : kMaxBlockScaledFeatures;
   const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
   if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;

@@ -8,37 +8,39 @@
 namespace g8 {
 namespace backward {
 
-constexpr int kMinRowThreads = 128;
 constexpr int kMaxRowThreads = 256;
 
 struct RowTotals {
   uint32_t grad_amax = 0;
   uint32_t activated_amax = 0;
   float dot = 0.0f;
+  uint32_t prescaled_amax = 0;
 
   __device__ __forceinline__ void add(const RowTotals& other) {
     grad_amax = max(grad_amax, other.grad_amax);
     activated_amax = max(activated_amax, other.activated_amax);
     dot += other.dot;
+    prescaled_amax = max(prescaled_amax, other.prescaled_amax);
   }
 
   // Over the blockDim.x threads of a row.
-  __device__ __forceinline__ void reduce() {
+  __device__ __forceinline__ void reduce(bool prescales) {
     __shared__ uint4 of_warps[kMaxRowThreads / kWarp];
     grad_amax = max_over_lanes(grad_amax, blockDim.x);
     activated_amax = max_over_lanes(activated_amax, blockDim.x);
+    if (prescales) prescaled_amax = max_over_lanes(prescaled_amax, blockDim.x);
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {
       if (distance < blockDim.x) dot += __shfl_xor_sync(kAllLanes, dot, distance);
     }
     if (blockDim.x <= kWarp) return;
     if (threadIdx.x % kWarp == 0)
-      of_warps[threadIdx.x / kWarp] = {grad_amax, activated_amax, __float_as_uint(dot), 0};
+      of_warps[threadIdx.x / kWarp] = {grad_amax, activated_amax, __float_as_uint(dot), prescaled_amax};
     __syncthreads();
     *this = {};
 #pragma unroll 1
     for (int warp = 0; warp < blockDim.x / kWarp; ++warp)
-      add({of_warps[warp].x, of_warps[warp].y, __uint_as_float(of_warps[warp].z)});
+      add({of_warps[warp].x, of_warps[warp].y, __uint_as_float(of_warps[warp].z), of_warps[warp].w});
   }
 };
 
@@ -83,19 +85,26 @@ __device__ __forceinline__ void store_vector(const OutputView& out, int row, int
   }
 }
 
-template <class Bits, bool kGated>
-__device__ __forceinline__ void store_grads(const QuantizeArgs& hidden, const OutputView& out, int row,
-                                            int column, const Derivatives<kGated>& own, float factor) {
-  const int count = hidden.columns - column;
+// Calls visit(first column, count, vector) for each of a thread's vectors of the gradient, as the input lies.
+template <bool kGated, class Visit>
+__device__ __forceinline__ void for_each_grad(const QuantizeArgs& hidden, int column, int count,
+                                              const Derivatives<kGated>& own, Visit visit) {
 #pragma unroll
   for (int half = 0; half < (kGated ? 2 : 1); ++half) {
     if (kGated && hidden.activation.gate == GateLayout::kInterleaved) {
-      store_vector<Bits>(out, row, 2 * column + half * kVector, 2 * count - half * kVector,
-                         own.interleaved(half), factor);
+      visit(2 * column + half * kVector, 2 * count - half * kVector, own.interleaved(half));
     } else {
-      store_vector<Bits>(out, row, column + half * hidden.columns, count, own.grads[half], factor);
+      visit(column + half * hidden.columns, count, own.grads[half]);
     }
   }
+}
+
+__device__ __forceinline__ Vector prescaled(const Vector& grad, const Prescales& prescales, int group,
+                                            int column, int count) {
+  asm volatile("" : "+r"(group));  // or the factors' addresses wait in registers for their second use
+  Elements<float, kVector> factors;
+  factors.load(prescales.of_group(group) + column, count);
+  return grad.times(factors);
 }
 
 // The registers hold too few loads to keep memory busy, so a thread asks L2 for those of its next step.
@@ -111,15 +120,17 @@ __device__ __forceinline__ void prefetch(const ActivationGradArgs& args, int row
 }
 
 // A row too long for the registers takes several passes, forward to find its maxima and back to write it.
-template <class Element, bool kGated, bool kIsCommon>
+template <class Element, bool kGated, bool kIsCommon, bool kMayPrescale>
 __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args, int passes, int row,
                                                   bool exists) {
   const QuantizeArgs& hidden = args.hidden;
   const int slot = exists && args.slot_of_row ? args.slot_of_row[row] : row;
   const int token = exists && args.token_of_row ? args.token_of_row[row] : row;
-  const bool quantizes = args.hidden_grad.data.data || args.activated.data.data;
+  const bool prescales = kMayPrescale && (kIsCommon || args.prescales.factors);
+  const int group = prescales ? args.prescales.group_of(row) : 0;
+  const bool quantizes = args.hidden_grad.data.data || args.activated.data.data || prescales;
   RowTotals totals;
-  float grad_factor, activated_factor;
+  float grad_factor, activated_factor, prescaled_factor;
 #pragma unroll 1
   for (int step = 1 - passes; step < (quantizes ? passes : 1); ++step) {
     const int column = (abs(step) * blockDim.x + threadIdx.x) * kVector;
@@ -139,23 +150,36 @@ __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args
     const float x_scale = carried(args.hidden_grad), dy_scale = carried(args.activated);
     const Derivatives<kGated> own(input, grad, weight, hidden.activation,
                                   kGated && !kIsCommon && clamps(hidden.activation));
+    const auto for_each = [&](auto visit) { for_each_grad(hidden, column, count, own, visit); };
 
     if (step <= 0) {
       const uint32_t grad_amax = max(own.grads[0].amax_bits(), own.grads[kGated].amax_bits());
       totals.add({grad_amax, own.activated.amax_bits(), own.dot});
-      if (!kIsCommon && count > 0 && args.plain_hidden_grad.data)
-        store_grads<uint16_t>(hidden, args.plain_hidden_grad, row, column, own, 1.0f);
+      if (prescales) {
+        for_each([&](int first, int left, const Vector& each) {
+          totals.prescaled_amax =
+              max(totals.prescaled_amax, prescaled(each, args.prescales, group, first, left).amax_bits());
+        });
+      }
+      if (!kIsCommon && count > 0 && args.plain_hidden_grad.data) {
+        for_each([&](int first, int left, const Vector& each) {
+          store_vector<uint16_t>(args.plain_hidden_grad, row, first, left, each, 1.0f);
+        });
+      }
       if (!kIsCommon && count > 0 && args.plain_activated.data)
         store_vector<uint16_t>(args.plain_activated, row, column, count, own.activated, 1.0f);
     }
     if (step == 0) {
-      totals.reduce();
+      totals.reduce(prescales);
       const CarriedScale of_grad(totals.grad_amax, x_scale), of_activated(totals.activated_amax, dy_scale);
       const bool carries = args.hidden_grad.other_scale;
       const float own_scale = carries ? 0.0f : float_scale(totals.grad_amax);
       grad_factor = carries ? of_grad.factor : __frcp_rn(own_scale);
       activated_factor = of_activated.factor;
+      const float prescaled_scale = prescales ? float_scale(totals.prescaled_amax) : 1.0f;
+      prescaled_factor = __frcp_rn(prescaled_scale);
       if (threadIdx.x == 0 && exists) {
+        if (prescales) args.prescaled_scale[row] = prescaled_scale;
         if (args.weights) args.weight_grads[slot] = totals.dot;
         if (args.hidden_grad.data.data)
           args.hidden_grad_scale[row] = carries ? __frcp_rn(grad_factor) : own_scale;
@@ -164,24 +188,33 @@ __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args
       }
     }
     if (step < 0 || count <= 0) continue;
-    if (args.hidden_grad.data.data)
-      store_grads<uint8_t>(hidden, args.hidden_grad.data, row, column, own, grad_factor);
+    if (args.hidden_grad.data.data) {
+      for_each([&](int first, int left, const Vector& each) {
+        store_vector<uint8_t>(args.hidden_grad.data, row, first, left, each, grad_factor);
+      });
+    }
     if (args.activated.data.data)
       store_vector<uint8_t>(args.activated.data, row, column, count, own.activated, activated_factor);
+    if (prescales) {
+      for_each([&](int first, int left, const Vector& each) {
+        store_vector<uint8_t>(args.prescaled_grad, row, first, left,
+                              prescaled(each, args.prescales, group, first, left), prescaled_factor);
+      });
+    }
   }
 }
 
 // The common case has one pass, no clamps and no plain results, which frees registers for half as many
-// threads again.
-template <class Element, bool kGated, bool kIsCommon>
-__global__ void __launch_bounds__(kMaxRowThreads, kIsCommon ? 3 : 2)
+// threads again, unless it prescales.
+template <class Element, bool kGated, bool kIsCommon, bool kMayPrescale = !kIsCommon>
+__global__ void __launch_bounds__(kMaxRowThreads, kIsCommon && !kMayPrescale ? 3 : 2)
     activation_kernel(const __grid_constant__ ActivationGradArgs args, const __grid_constant__ UsedRows rows,
                       int passes) {
   const RowRange used = rows.wait();
   rows.for_each_unit<true>([&] { return ceil_div(static_cast<unsigned>(used.count), blockDim.y); },
                            [&](int unit) {
                              const int row = unit * blockDim.y + threadIdx.y;
-                             differentiate_row<Element, kGated, kIsCommon>(
+                             differentiate_row<Element, kGated, kIsCommon, kMayPrescale>(
                                  args, kIsCommon ? 1 : passes, used.first + row, row < used.count);
                            });
 }
@@ -192,13 +225,15 @@ void activation_backward(const ActivationGradArgs& args, cudaStream_t stream) {
   using namespace backward;
   const int passes = ceil_div(args.hidden.columns, kMaxRowThreads * kVector);
   const int lanes = row_lanes(ceil_div(args.hidden.columns, passes), 1);
-  const int rows_per_block = lanes > kWarp ? 1 : kMinRowThreads / lanes;
   const UsedRows rows(args.hidden.groups);
-  const LaunchShape shape = rows.shape_for_whole_rows(dim3(lanes, rows_per_block));
+  const LaunchShape shape = rows.shape_for_whole_rows(block_for_rows(lanes));
   const bool has_plain = args.plain_hidden_grad.data || args.plain_activated.data;
   if (passes == 1 && !has_plain && !clamps(args.hidden.activation) && args.hidden.dtype == Dtype::kBfloat16 &&
-      args.hidden.activation.is_gated())
-    return launch(activation_kernel<__nv_bfloat16, true, true>, shape, stream, args, rows, passes);
+      args.hidden.activation.is_gated()) {
+    return launch(args.prescales.factors ? activation_kernel<__nv_bfloat16, true, true, true>
+                                         : activation_kernel<__nv_bfloat16, true, true, false>,
+                  shape, stream, args, rows, passes);
+  }
   dispatch_element(args.hidden.dtype, [&](auto element) {
     using Element = decltype(element);
     launch(args.hidden.activation.is_gated() ? activation_kernel<Element, true, false>

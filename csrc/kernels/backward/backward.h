@@ -32,6 +32,40 @@ struct CarryingRows {
 
 inline constexpr int kNanExponent = 1 << 20;
 
+// A rowwise weight's scales run along the dimension that dgrad sums over, so its GEMM cannot apply them. The
+// gradient is multiplied by them before it is quantized.
+struct Prescales {
+  const float* factors;  // [G, columns]
+  const GroupExtent* extents;
+  int groups;
+  int columns;
+
+  // For a row that is in a group.
+  G8_HOST_DEVICE int group_of(int row) const {
+    int group = 0;
+    for (int span = groups; span > 1; span -= span / 2) {
+      if (extents[group + span / 2].first_row <= row) group += span / 2;
+    }
+    return group;
+  }
+
+  G8_HOST_DEVICE const float* of_group(int group) const { return factors + int64_t{group} * columns; }
+};
+
+struct RowwiseWeight {
+  InputView data;  // 16-byte aligned rows
+  InputFactors scale;
+  int groups, rows, columns;
+};
+
+// A weight's scales, but 0 for a row of zeros. Some quantizers give that a scale of 1, which would drown the
+// gradient's other columns.
+void find_prescales(const RowwiseWeight& weight, float* factors, cudaStream_t stream);
+
+// quantize_rows() with no activation. `x_row_of_row` is null, or the row of x that each row is read from.
+void quantize_prescaled(const QuantizeArgs& args, const Prescales& prescales, const int* x_row_of_row,
+                        cudaStream_t stream);
+
 struct ActivationGradArgs {
   QuantizeArgs hidden;  // the activation's input. Its data and scale are not used
   InputView grad;       // bfloat16, of the activation's result, before any routing weight
@@ -45,6 +79,9 @@ struct ActivationGradArgs {
   CarryingRows activated;
   OutputView plain_hidden_grad;  // null, or the same two in bfloat16
   OutputView plain_activated;
+  Prescales prescales;  // if it has factors, the gradient is written once more, for dgrad
+  OutputView prescaled_grad;
+  float* prescaled_scale;
 };
 
 // All that lies between the two dgrads of an expert layer, from one read of the activation's input.

@@ -15,7 +15,7 @@ struct GemmArgs {
   Problem problem;
   GroupsView groups;
   InputView x;  // [M, K] e4m3, or the output of expand_mx where the plan asks for it
-  InputView w;  // [G, N, K] e4m3, or e2m1 in rows of K / 2 bytes
+  InputView w;  // [G, N, K] e4m3, or e2m1 in rows of K / 2 bytes. Under Scaling::kTransposed, [G, K, N]
   InputFactors x_scale;
   InputFactors w_scale;
   InputFactors bias;  // [G, N], or null
@@ -28,6 +28,7 @@ struct GemmArgs {
   // columns.
   const GroupExtent* extents = nullptr;
   int padded_k = 0;
+  bool adds = false;  // a weight gradient is rounded and then added to `out`, which can_add_to() must allow
   bool w_scale_is_blocked = false;  // Blackwell only
   // For TokenLoader::kGather, row i of the problem is row slot_of_row[i] / picks of x. K must be a multiple
   // of kVectorBytes, and x must span under kMaxGatheredBytes. Unless the kernel gathers scales too, x_scale
@@ -47,6 +48,14 @@ struct GemmArgs {
 };
 
 namespace sm90 {
+
+// TMA adds 16-bit output, in whole boxes of this many rows.
+inline constexpr int kStoreBoxRows = 16;
+
+inline bool can_add_to(const OutputView& out, Dtype dtype, int group_rows, int columns) {
+  return dtype == Dtype::kFloat32 ||
+         (group_rows % kStoreBoxRows == 0 && is_aligned(out.data, (out.row_stride | columns) * 2));
+}
 
 // Instantiated once for each G8_SM90_KERNEL in core/kernels.def.
 template <TileId kTile, GemmKind kKind, MainloopId kMainloop, TokenLoader kTokenLoader, Epilogue kEpilogue>

@@ -27,6 +27,13 @@ struct Vector {
     quantize::apply(values, function);
   }
 
+  __device__ __forceinline__ Vector times(const Elements<float, kVector>& factors) const {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) result.values[i] = values[i] * factors[i];
+    return result;
+  }
+
   // As integers, magnitudes keep their order and NaN sorts above Inf.
   __device__ __forceinline__ uint32_t amax_bits() const {
     float amax = 0.0f;
@@ -122,6 +129,12 @@ inline int row_lanes(int columns, int vectors) {
   int lanes = kMxBlock / kVector;
   while (lanes < wanted && lanes < kWarp) lanes *= 2;
   return wanted > kWarp ? round_up(wanted, kWarp) : lanes;
+}
+
+// Rows that fit in a warp share a block.
+inline dim3 block_for_rows(int lanes) {
+  constexpr int kMinThreads = 128;
+  return dim3(lanes, lanes > kWarp ? 1 : kMinThreads / lanes);
 }
 
 // Calls `launch_for` with an Input of the type that `args` needs.

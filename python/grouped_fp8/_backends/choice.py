@@ -36,6 +36,14 @@ def is_beyond_hopper_kernels(device: torch.device) -> bool:
     return _PORTABLE == "triton" or torch.cuda.get_device_properties(device).major != 9
 
 
+_is_beyond_hopper_kernels = cache(is_beyond_hopper_kernels)
+
+
+def has_other_gemms(device: torch.device) -> bool:
+    """The same answer, which only compiled code works out afresh."""
+    return (is_beyond_hopper_kernels if torch.compiler.is_compiling() else _is_beyond_hopper_kernels)(device)
+
+
 @cache
 def triton_obstacle() -> str | None:
     """What keeps Triton from running here. It compiles a small C module on first use."""

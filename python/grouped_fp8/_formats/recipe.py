@@ -5,7 +5,7 @@ from typing import Literal, cast
 
 import torch
 
-from .table import MIXED, RECIPE_FORMATS
+from .table import MIXED, RECIPE_FORMATS, TRANSPOSED
 
 RecipeName = Literal["tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp4"]
 NAMES = cast(tuple[RecipeName, ...], tuple(RECIPE_FORMATS))
@@ -93,14 +93,15 @@ def as_recipe(function: str, recipe: Recipe | str) -> Recipe:
     return _DEFAULTS[recipe]
 
 
-def gemm_recipe(name: str, fold: bool) -> str:
+def gemm_recipe(name: str, fold: bool, a_has_blocks: bool = False, b_has_blocks: bool = False) -> str:
     """The scales that the GEMM sees. Its rowwise form takes tensorwise scales too."""
-    return "rowwise" if fold or name in ROW_SCALED else name
+    if not fold and name not in ROW_SCALED:
+        return name
+    return MIXED if a_has_blocks else TRANSPOSED if b_has_blocks else "rowwise"
 
 
-def kernel_recipe(recipe: Recipe, a_has_blocks: bool = False) -> str:
-    name = gemm_recipe(recipe.name, recipe.fold)
-    return MIXED if a_has_blocks and name == "rowwise" else name
+def kernel_recipe(recipe: Recipe, a_has_blocks: bool = False, b_has_blocks: bool = False) -> str:
+    return gemm_recipe(recipe.name, recipe.fold, a_has_blocks, b_has_blocks)
 
 
 def dgrad_recipe(recipe: Recipe) -> Recipe:

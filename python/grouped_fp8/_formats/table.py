@@ -45,9 +45,11 @@ FORMATS = {
 RECIPE_FORMATS = {name: (FORMATS[pair[0]], FORMATS[pair[1]]) for name, pair in _core.RECIPES.items()}
 
 PER_TENSOR, PER_ROW, MXFP8, MXFP4 = FORMATS["fp8_tensor"], FORMATS["fp8_row"], FORMATS["mxfp8"], FORMATS["mxfp4"]
-PER_BLOCK = FORMATS["fp8_1x128"]
+PER_BLOCK, PER_SQUARE = FORMATS["fp8_1x128"], FORMATS["fp8_128x128"]
 # What the GEMM operators call blockwise activations on rowwise weights, which only an expert layer multiplies.
 MIXED = _core.MIXED_RECIPE
+# And rowwise activations on blockwise weights, which only a dgrad does. Hopper reads those weights with N innermost.
+TRANSPOSED = _core.TRANSPOSED_RECIPE
 
 
 def format_of(recipe: str, is_weight: bool, fold: bool = False) -> Format:

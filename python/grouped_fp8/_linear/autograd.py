@@ -14,9 +14,9 @@ from .._records import Record
 from .._tensors.tensor import wrap
 from .accumulate import total_of, with_total
 from .cache import WeightCache, cached_transpose, cached_weight
+from .dgrad import DgradWeight, ForwardWeight, suits_dgrad
 from .operands import Fp8, Operand, fp8_activation, fp8_both_ways, fp8_weight, group_alignment, row_count
 from .projection import (
-    DgradWeight,
     Fp8Weight,
     Layout,
     Projection,
@@ -27,6 +27,8 @@ from .projection import (
     gradient_layout,
     wgrad,
 )
+
+_ROWWISE = Recipe("rowwise")
 
 
 class _Gradients(NamedTuple):
@@ -39,6 +41,20 @@ class _ForDgrad(NamedTuple):
     offs: Tensor | None
     sizes: Tensor | None
     layout: Layout
+
+    def run(self, grad: Tensor, dy: Fp8 | None, recipe: Recipe) -> Tensor:
+        """`dy` is the gradient in the recipe's format, if that has come free."""
+        weight, offs, sizes, layout = self
+        own_recipe = _ROWWISE if isinstance(weight, ForwardWeight) else dgrad_recipe(recipe)
+        if not isinstance(weight, ForwardWeight):
+            dy = dy or fp8_activation(grad, recipe, offs, sizes)
+        elif weight.has_prescales:
+            extents = _ops.group_extents(grad, offs, sizes, group_alignment(recipe))
+            dy = Fp8(*_ops.quantize_prescaled(grad, weight.prescales(), extents, offs, sizes, None))
+        else:
+            dy = fp8_activation(grad, _ROWWISE, offs, sizes)
+        dx = gemm(dy, Fp8Weight(*weight.transposed(grad, recipe)), offs, sizes, own_recipe, layout.dtype)
+        return layout.applied_to(dx)
 
 
 class _ForWgrad(NamedTuple):
@@ -65,14 +81,12 @@ class _Saved(Record):
         recipe, dy, dx, dw = self.recipe, None, None, None
         if self.for_wgrad is not None:
             x, extents, layout = self.for_wgrad
-            dy, dy_for_wgrad = _both_ways(grad, extents, recipe, self.for_dgrad is not None)
+            shares_dy = self.for_dgrad is not None and not isinstance(self.for_dgrad.weight, ForwardWeight)
+            dy, dy_for_wgrad = _both_ways(grad, extents, recipe, shares_dy)
             dw = wgrad(dy_for_wgrad, x, extents, row_count(grad), recipe, layout)
             del dy_for_wgrad
         if self.for_dgrad is not None:
-            weight, offs, sizes, layout = self.for_dgrad
-            dy = dy or fp8_activation(grad, recipe, offs, sizes)
-            dx = gemm(dy, weight.transposed(grad, recipe), offs, sizes, dgrad_recipe(recipe), layout.dtype)
-            dx = layout.applied_to(dx)
+            dx = self.for_dgrad.run(grad, dy, recipe)
         return _Gradients(dx, ProjectionGradients(dw, self.for_bias and bias_grad(grad, *self.for_bias)))
 
     def split(self, grad: Tensor) -> tuple[_Gradients, "_Saved"]:
@@ -119,7 +133,10 @@ class _Inputs(Record):
         x_fp8 = x_fp8 or fp8_activation(x, recipe, offs, sizes)
         projection.has_dgrad = dx is not None
         y = gemm(x_fp8, projection.in_fp8(recipe), offs, sizes, recipe, self.out_dtype)
-        return y, _Saved(recipe, dx and _ForDgrad(projection.for_dgrad(), offs, sizes, dx), for_wgrad, for_bias)
+        for_dgrad = dx and _ForDgrad(
+            projection.for_dgrad(recipe, suits_dgrad(projection.weight, recipe)), offs, sizes, dx
+        )
+        return y, _Saved(recipe, for_dgrad, for_wgrad, for_bias)
 
 
 def _as_one_group(operand: Operand, is_weight: bool) -> Operand:

@@ -11,7 +11,8 @@ from .._formats.recipe import MX_WEIGHTS, Recipe, kernel_recipe
 from .._ops.autograd import NeedsGrad, written
 from .._records import Record
 from .accumulate import Total, total_of
-from .operands import Fp8, Operand, as_frozen, dgrad_weight, fp8_weight, fp8_weight_and_amax
+from .dgrad import DgradWeight, ForwardWeight, RequantizedWeight
+from .operands import Fp8, Operand, as_frozen, fp8_weight, fp8_weight_and_amax
 
 # A transposed copy in FP8 or, under `wgrad_bf16`, the rows themselves in bfloat16.
 WgradOperand = Fp8 | Tensor
@@ -69,23 +70,6 @@ class GradientLayouts:
 
 
 @dataclass
-class DgradWeight(Record):
-    """The weight itself, unless `keep_weight` asks for its FP8 form: that costs nothing, and FSDP can still free it."""
-
-    weight: Operand
-    column_amax: Tensor | None
-    cached: Fp8 | None
-    second_half: Tensor | None = None  # a plain weight that continues this one's N
-
-    def followed_by(self, second_half: Tensor, its_amax: Tensor | None) -> "DgradWeight":
-        amax = None if self.column_amax is None or its_amax is None else self.column_amax.maximum(its_amax)
-        return DgradWeight(self.weight, amax, self.cached, second_half)
-
-    def transposed(self, grad: Tensor, recipe: Recipe) -> Fp8Weight:
-        return Fp8Weight(*self.cached or dgrad_weight(grad, self.weight, recipe, self.column_amax, self.second_half))
-
-
-@dataclass
 class Projection(Record):
     weight: Operand
     bias: Tensor | None
@@ -104,8 +88,17 @@ class Projection(Record):
             fp8, self.column_amax = fp8_weight_and_amax(self.weight, recipe)
         return Fp8Weight(*fp8 or fp8_weight(self.weight, recipe), self.bias)
 
-    def for_dgrad(self) -> DgradWeight:
-        return DgradWeight(self.weight if self.kept is None else self.kept, self.column_amax, self.cached_transpose)
+    def for_dgrad(self, recipe: Recipe, reads_forward_weight: bool) -> DgradWeight:
+        weight = self.weight if self.kept is None else self.kept
+        if reads_forward_weight:
+            return ForwardWeight(*fp8_weight(weight, recipe))
+        return RequantizedWeight(weight, self.column_amax, self.cached_transpose)
+
+    def followed_by(self, second: "Projection", its_weight: Tensor) -> RequantizedWeight:
+        """Gate's and up's plain weights, for one dgrad."""
+        maxima = (self.column_amax, second.column_amax)
+        amax = None if maxima[0] is None or maxima[1] is None else maxima[0].maximum(maxima[1])
+        return RequantizedWeight(self.weight, amax, self.cached_transpose, its_weight)
 
     def gradient_layouts(self, needs_grad: NeedsGrad) -> GradientLayouts:
         weight = gradient_layout(self.weight, needs_grad)
@@ -125,7 +118,8 @@ def gemm(
     row_weights: Tensor | None = None,
 ) -> Tensor:
     """Rows outside the groups are zero or, in `out`, left as they were."""
-    scaling, a_scale, (b, b_scale, bias) = kernel_recipe(recipe, a.scale.ndim == a.data.ndim), a.scale, weight
+    a_scale, (b, b_scale, bias) = a.scale, weight
+    scaling = kernel_recipe(recipe, a_scale.ndim == a.data.ndim, b_scale.ndim == b.ndim)
     if out is None:
         return _ops.grouped_gemm(
             a.data, b, a_scale, b_scale, offs, scaling, sizes, bias, recipe.fast_accum, dtype, row_weights
@@ -167,7 +161,11 @@ def _add_wgrad_gemm(
     total: Tensor, a: WgradOperand, b: WgradOperand, extents: Tensor, rows: int, recipe: Recipe
 ) -> None:
     """The product is rounded to the total's dtype, and then added. `total` may have any strides."""
-    total.add_(_wgrad_gemm(a, b, extents, rows, recipe, total.dtype))
+    if isinstance(a, Fp8) and isinstance(b, Fp8):
+        _ops.add_wgrad_gemm(total, a.data, b.data, a.scale, b.scale, extents, rows, kernel_recipe(recipe))
+        written(total)
+    else:
+        total.add_(_wgrad_gemm(a, b, extents, rows, recipe, total.dtype))
 
 
 def bias_grad(dy: Tensor, extents: Tensor, layout: Layout) -> Tensor:

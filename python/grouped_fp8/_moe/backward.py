@@ -10,7 +10,7 @@ With h the up projection's result, a the activation's and s a row's routing weig
 Between the first and the rest, the activation's backward gives a again, and dh for s * da.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,10 @@ from torch import Tensor
 from .. import _ops
 from .._formats.recipe import PACKED, Recipe
 from .._linear.cache import cached_transpose
+from .._linear.dgrad import DgradWeight, ForwardWeight, suits_dgrad
 from .._linear.operands import Fp8, Operand
 from .._linear.projection import (
-    DgradWeight,
+    Fp8Weight,
     Layout,
     Projection,
     ProjectionGradients,
@@ -34,9 +35,9 @@ from .._ops.autograd import NeedsGrad, is_recorded, record
 from .._records import Record
 from .arguments import Layer
 from .forward import Options, as_tokens, fused_forward, options_of, projections
-from .rows import Rows, SortedRows, Tokens, are_valid, group_of_row
+from .rows import Dispatched, Rows, SortedRows, Tokens, are_valid, group_of_row
 from .wanted import Wanted
-from .wgrad import RowsOperand, Scheme, gradient_recipe, parts, scheme_for
+from .wgrad import RowsOperand, Scheme, backward_recipe, gradient_recipe, parts, scheme_for
 
 
 class Gradients(NamedTuple):
@@ -90,9 +91,12 @@ class Saved(Record):
         if hidden is None:
             return (None, None, self.up_bias_grads(None), down_bias), Wgrads(self, None, None, None)
 
-        dy_for_gemm, dy = scheme.prepare(grad, wanted.down_dgrad) if wanted.down_wgrad else (grad, None)
+        shares_dy = self.down is not None and not self.down.has_prescales
+        dy_for_gemm, dy = scheme.prepare(grad, shares_dy) if wanted.down_wgrad else (grad, None)
         da = self.down_dgrad(grad, dy_for_gemm, hidden)
         del dy_for_gemm
+        of_ups = [up.prescales() for up in self.ups if isinstance(up, ForwardWeight) and up.has_prescales]
+        scheme.prescales = None if not of_ups else of_ups[0] if len(of_ups) == 1 else torch.cat(of_ups, 1)
         found = scheme.differentiate(hidden, da, weights, self.x, dy)
         del hidden, da
         scheme.finish(found)
@@ -108,16 +112,18 @@ class Saved(Record):
         """The routing weights come in after this product, so that their own gradient can be made from it."""
         if self.down is None:
             return hidden.new_zeros(self.inner, dtype=torch.bfloat16).expand(*hidden.shape[:-1], -1)
-        recipe = self.scheme.options.recipe
-        return self.scheme.rows.multiply(
-            dy, [self.down.transposed(grad, recipe)], gradient_recipe(recipe), torch.bfloat16
-        )
+        scheme, rows, recipe = self.scheme, self.scheme.rows, self.scheme.options.recipe
+        if isinstance(self.down, ForwardWeight) and self.down.has_prescales:  # which differ between a token's picks
+            groups = (scheme.extents, rows.offs, rows.sizes, scheme.token_of_row)
+            dy = Dispatched(*_ops.quantize_prescaled(grad, self.down.prescales(), *groups))
+        weight = Fp8Weight(*self.down.transposed(grad, recipe))
+        return rows.multiply(dy, [weight], gradient_recipe(recipe), torch.bfloat16)
 
     def up_dgrad(self, grad: Tensor, dh: list[Fp8], layout: Layout) -> Tensor:
         rows, options = self.scheme.rows, self.scheme.options
         recipe, dtypes = gradient_recipe(options.recipe), (options.gemm_dtype, layout.dtype)
         terms = [
-            rows.multiply_back(part, weight.transposed(grad, options.recipe), recipe, *dtypes)
+            rows.multiply_back(part, Fp8Weight(*weight.transposed(grad, options.recipe)), recipe, *dtypes)
             for part, weight in zip(dh, self.ups, strict=True)
         ]
         return layout.applied_to(sum(terms[1:], terms[0]))
@@ -209,21 +215,24 @@ class Inputs(Record):
         )
         second_half = _second_half(ups, recipe)
         dgrads = 0 if not wanted.up_dgrad else len(ups) if second_half is None else 1
-        extents = rows.extents(x if isinstance(x, Tensor) else x.data, recipe)
-        scheme = scheme_for(recipe)(self.options, wanted, dgrads, rows, extents, rows.token_of_row())
+        reads_forward_weights = all(suits_dgrad(each.weight, recipe) for each in (*ups, down))
+        options = replace(self.options, recipe=backward_recipe(recipe, reads_forward_weights))
+        extents = rows.extents(x if isinstance(x, Tensor) else x.data, options.recipe)
+        scheme = scheme_for(options.recipe)(options, wanted, dgrads, rows, extents, rows.token_of_row())
         down.has_dgrad = wanted.down_dgrad
         for up in ups:
             up.has_dgrad = wanted.up_dgrad
 
-        tokens, saved_x = scheme.save(x, self.x_fp8 is None) if wanted.up_wgrad and isinstance(x, Tensor) else (x, None)
+        shares_x = self.x_fp8 is None and options.recipe.name == recipe.name
+        tokens, saved_x = scheme.save(x, shares_x) if wanted.up_wgrad and isinstance(x, Tensor) else (x, None)
         keeps_hidden = wanted.down_dgrad or wanted.down_wgrad
         y, hidden = fused_forward(
             self.x_fp8 or tokens, rows, ups, down, self.routing_weights, self.options, None, keeps_hidden
         )
 
-        for_dgrads = [up.for_dgrad() for up in ups[:dgrads]]
+        for_dgrads = [up.for_dgrad(recipe, reads_forward_weights) for up in ups[:dgrads]]
         if dgrads and second_half is not None:
-            for_dgrads = [for_dgrads[0].followed_by(second_half, ups[1].column_amax)]
+            for_dgrads = [ups[0].followed_by(ups[1], second_half)]
         return y, Saved(
             scheme,
             down.weight.shape[2],
@@ -231,7 +240,7 @@ class Inputs(Record):
             hidden,
             self.routing_weights,
             tuple(for_dgrads),
-            down.for_dgrad() if wanted.down_dgrad else None,
+            down.for_dgrad(recipe, reads_forward_weights) if wanted.down_dgrad else None,
             down.bias if wanted.routing_weights else None,
         )
 

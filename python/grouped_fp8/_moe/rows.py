@@ -45,7 +45,7 @@ def _multiply_used_rows(
 ) -> Tensor:
     # Whatever traces or replays operators must see one, and not writes into an empty tensor.
     multiply: Callable[..., Tensor] = _ops.write_used_rows if is_watched() else write_used_rows
-    scaling = kernel_recipe(recipe, a.scale.ndim == a.data.ndim)
+    scaling = kernel_recipe(recipe, a.scale.ndim == a.data.ndim, weights[0].scale.ndim == weights[0].data.ndim)
     options = (rows.offs, rows.sizes, row_weights, scaling, recipe.fast_accum, dtype, rows.likely_unused)
     return multiply(*a, *options, *[tensor for weight in weights for tensor in weight])
 

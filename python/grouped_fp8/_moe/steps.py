@@ -125,7 +125,7 @@ class _Activation(Record):
     def _run(self, grad: Tensor, is_forward: bool) -> ActivationGradients:
         wanted = (False, not is_forward, is_forward)
         return ActivationGradients(
-            *_ops.activation_backward(self.hidden, grad, self.ends, *[None] * 6, *wanted, *self.options)
+            *_ops.activation_backward(self.hidden, grad, self.ends, *[None] * 6, *wanted, *self.options, None, None)
         )
 
     def forward(self, needs_grad: NeedsGrad) -> tuple[Tensor, "_Activation"]:

@@ -38,6 +38,13 @@ def gradient_recipe(recipe: Recipe) -> Recipe:
     return _FAST_ROWWISE if recipe.fast_accum else _ROWWISE
 
 
+def backward_recipe(recipe: Recipe, reads_forward_weights: bool) -> Recipe:
+    """Dgrad on the forward pass's weights needs a scale for each row of the gradient. Wgrad shares those rows."""
+    if reads_forward_weights and _has_blocks(recipe):
+        return Recipe("rowwise", wgrad_bf16=recipe.wgrad_bf16, alignment=recipe.alignment)
+    return recipe
+
+
 def parts(tensor: Tensor, count: int, dim: int = -1) -> tuple[Tensor, ...]:
     """Gate's and up's, if they are apart."""
     return (tensor,) if count == 1 else tensor.chunk(count, dim)
@@ -69,6 +76,7 @@ class Scheme(Record, Generic[OfTokens, OfRows]):
     rows: Rows
     extents: Tensor
     token_of_row: Tensor | None
+    prescales: Tensor | None = None  # of up's weights, which dh must have for its dgrad. Backward sets them
 
     def prepare(self, x: Tensor, for_gemm: bool) -> tuple[Tokens, OfTokens]:
         """x or dy for a GEMM, in FP8 if `for_gemm` and that comes free; and its first stage."""
@@ -123,17 +131,27 @@ class Scheme(Record, Generic[OfTokens, OfRows]):
             *_ops.activation_backward(
                 *(hidden, da, rows.offs, rows.sizes, weights, rows.slot_of_row, self._fp8_row_of_row()),
                 *(x_scale, dy_scale, with_fp8, with_plain, self.wanted.down_wgrad, *self.options.activation),
+                *((None, None) if self.prescales is None else (self.prescales, self.extents)),
             )
         )
+
+    def _for_dgrad(self, results: ActivationGradients) -> Fp8 | None:
+        if self.prescales is not None:
+            return Fp8(results.prescaled, results.prescaled_scale)
+        return Fp8(results.data, results.scale) if self._dgrad_reads_rows else None
+
+    @property
+    def _dgrad_reads_rows(self) -> bool:
+        """Whether it takes dh with a scale a row, and as it is."""
+        return self.wanted.up_dgrad and self.prescales is None and not _has_blocks(self.options.recipe)
 
     def _plain_gradients(self, hidden: Tensor, da: Tensor, weights: Tensor | None) -> HiddenGradients[Any]:
         """With dh and the activation in bfloat16."""
         wanted, has_blocks = self.wanted, _has_blocks(self.options.recipe)
-        with_fp8 = wanted.up_dgrad and not has_blocks
         with_plain = wanted.up_bias or wanted.up_wgrad or (wanted.up_dgrad and has_blocks)
-        results = self._activation_backward(hidden, da, weights, with_fp8, with_plain)
+        results = self._activation_backward(hidden, da, weights, self._dgrad_reads_rows, with_plain)
         return HiddenGradients(
-            Fp8(results.data, results.scale) if with_fp8 else None,
+            self._for_dgrad(results),
             results.plain if with_plain else None,
             results.plain if wanted.up_wgrad else None,
             results.activated if wanted.down_wgrad else None,
@@ -171,10 +189,10 @@ class CarriedScales(Scheme[Fp8 | Dispatched, Carrying]):
     ) -> HiddenGradients[Carrying]:
         wanted, scales = self.wanted, (None if x is None else x.scale, None if dy is None else dy.scale)
         results = self._activation_backward(
-            hidden, da, weights, wanted.up_dgrad or wanted.up_wgrad, wanted.up_bias, *scales
+            hidden, da, weights, self._dgrad_reads_rows or wanted.up_wgrad, wanted.up_bias, *scales
         )
         return HiddenGradients(
-            Fp8(results.data, results.scale) if wanted.up_dgrad else None,
+            self._for_dgrad(results),
             results.plain if wanted.up_bias else None,
             Carrying(results.data, results.exponents) if wanted.up_wgrad else None,
             Carrying(results.activated, results.activated_exponents) if wanted.down_wgrad else None,

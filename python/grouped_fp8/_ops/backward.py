@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.portable import activation, backward
+from .._backends.portable import activation, backward, prescale
 from .._formats.storage import empty_quantized, empty_transposed
 from .._formats.table import PER_ROW
-from .definition import declare, define
+from .definition import declare, define, implement_in_steps
 
 
 @define("_group_extents(Tensor x, Tensor? offs, Tensor? sizes, int alignment) -> Tensor", backward.group_extents)
@@ -53,8 +53,8 @@ def _(
 @define(
     "_activation_backward(Tensor hidden, Tensor grad, Tensor? offs, Tensor? sizes, Tensor? weights, "
     "Tensor? slot_of_row, Tensor? token_of_row, Tensor? x_scale, Tensor? dy_scale, bool with_fp8, bool with_plain, "
-    "bool with_activated, str activation, str? gate, float alpha, float? limit, float up_bias) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "bool with_activated, str activation, str? gate, float alpha, float? limit, float up_bias, "
+    "Tensor? prescales, Tensor? extents) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     activation.backward,
 )
 def _(
@@ -71,9 +71,26 @@ def _(
 
     Row r is multiplied by `weights[slot_of_row[r]]`, and carries `x_scale[token_of_row[r]]` or `dy_scale`'s entry,
     as CarryingRows in csrc/kernels/backward/backward.h defines it. An index that is None stands for r itself. Rows
-    outside the groups are not written, and their weights' gradients are zero.
+    outside the groups are not written, and their weights' gradients are zero. `prescales` needs `extents`.
     """
-    return tuple(activation.empty_gradients(hidden, grad, weights, *rest[:5]))
+    wanted: tuple[Any, ...] = (*rest[:5], rest[-2] is not None)
+    return tuple(activation.empty_gradients(hidden, grad, weights, *wanted))
+
+
+@define("_prescales(Tensor w, Tensor scale) -> Tensor", prescale.prescales)
+def _(w: Tensor, scale: Tensor) -> Tensor:
+    """A rowwise weight's scales, but 0 for a row of zeros, whose own may be large enough to drown the others."""
+    return scale.new_empty(scale.shape)
+
+
+@define(
+    "_quantize_prescaled(Tensor x, Tensor prescales, Tensor extents, Tensor? offs, Tensor? sizes, "
+    "Tensor? x_row_of_row) -> (Tensor, Tensor)",
+    prescale.quantize_prescaled,
+)
+def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Quantizes each group's rows, times its row of `prescales`, with a scale a row. They may be gathered from x."""
+    return prescale.empty_prescaled(x, rest[-1])
 
 
 @define(
@@ -141,6 +158,21 @@ def _(
 ) -> Tensor:
     """a @ b^T over each group's columns of two transposed copies, which `rows` rows went into."""
     return a.new_empty(extents.shape[0], a.shape[0], b.shape[0], dtype=out_dtype)
+
+
+@define(
+    "_add_wgrad_gemm(Tensor(a!) total, Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor extents, "
+    "SymInt rows, str recipe) -> ()"
+)
+def _(*args: Any) -> None:
+    """`_wgrad_gemm` in the total's dtype, added to it. Hopper's GEMM adds as it stores, if the total's rows suit it."""
+
+
+def _add_wgrad_gemm(total: Tensor, *product: Any) -> None:
+    total.add_(torch.ops.grouped_fp8._wgrad_gemm(*product, total.dtype))
+
+
+implement_in_steps("_add_wgrad_gemm", _add_wgrad_gemm)
 
 
 @define(

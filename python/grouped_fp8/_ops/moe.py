@@ -93,7 +93,8 @@ def _multiply_tokens(
 ) -> Tensor:
     ops = torch.ops.grouped_fp8
     data, scale = ops._to_rows(x, x_scale, row_of_slot, recipe, rounding, fold)
-    return ops.grouped_gemm(data, w, scale, w_scale, offs, gemm_recipe(recipe, fold), None, bias, fast_accum, dtype)
+    scaling = gemm_recipe(recipe, fold, b_has_blocks=w_scale.ndim == w.ndim)
+    return ops.grouped_gemm(data, w, scale, w_scale, offs, scaling, None, bias, fast_accum, dtype)
 
 
 implement_in_steps("_multiply_tokens", _multiply_tokens)

@@ -7,6 +7,7 @@ import pytest
 import reference
 import torch
 from cases import RAGGED, K, N, assert_exact, dirty, offsets, ones, relative_error, varied
+from layers import dgrad_on_forward_weights, reads_forward_weights
 from reference import rounded, values
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -178,7 +179,11 @@ def test_frozen_weights_pass_the_gradient_on(device, recipe, k):
     w = g8.quantize_weight(varied(2, 260, k, device=device), recipe)
     for frozen in (w, w.fold()) if recipe.fold else (w,):
         (dx,) = torch.autograd.grad(g8.grouped_linear(x, frozen, [20, 150], recipe=recipe), x, dy)
-        assert relative_error(dx, expected_dx(values(frozen), dy, [20, 130], recipe)) < 1e-3
+        if frozen.recipe.name != "mxfp8" and reads_forward_weights(recipe, device):
+            wanted = dgrad_on_forward_weights(dy, values(frozen), recipe, [20, 130])
+        else:
+            wanted = expected_dx(values(frozen), dy, [20, 130], recipe)
+        assert relative_error(dx, wanted) < 1e-3
 
 
 def test_quantized_activations_train_the_weight(device, recipe):

@@ -60,13 +60,7 @@ def test_xs_gradient_is_that_of_the_same_weights_frozen(device, name):
     assert torch.equal(*(torch.autograd.grad(y, x, inputs[0].detach())[0] for y in ys))
 
 
-def test_blockwise_keeps_every_bit(device):
-    inputs = trainable_problem(device)
-    both = (gradients(joined, inputs, recipe=recipes["blockwise"]) for recipes in (KEEPING, RECIPES))
-    assert all(map(torch.equal, *both))
-
-
-@pytest.mark.parametrize("name", ["rowwise", "mxfp8"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp8"])
 def test_a_cache_or_the_compiler_changes_no_bit(device, name):
     inputs, cache = trainable_problem(device), g8.WeightCache()
     wanted = gradients(joined, inputs, recipe=KEEPING[name])

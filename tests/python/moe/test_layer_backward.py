@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ WITH_OPTIONS = RECIPES | {
     "rowwise_bf16": g8.Recipe("rowwise", wgrad_bf16=True),
     "blockwise_bf16": g8.Recipe("blockwise", wgrad_bf16=True),
 }
+WITH_OPTIONS |= {f"{name}_kept": replace(recipe, keep_weight=True) for name, recipe in WITH_OPTIONS.items()}
 UNGATED = ("relu", "relu2", "gelu", "silu")
 
 
@@ -46,29 +48,29 @@ def test_every_recipe(device, name, picks):
     assert_close(gradients(inputs, trainable(inputs), torch.randn_like(inputs[0]), recipe=WITH_OPTIONS[name]), device)
 
 
-@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "rowwise_kept"])
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, *GATES], ids=str)
 def test_every_activation(device, name, activation):
     inputs = problem(device, gated=activation not in UNGATED)
     inputs[0].mul_(3)
-    options = {"recipe": RECIPES[name], "activation": activation}
+    options = {"recipe": WITH_OPTIONS[name], "activation": activation}
     assert_close(gradients(inputs, trainable(inputs), torch.randn_like(inputs[0]), **options), device)
 
 
-@pytest.mark.parametrize("name", ["rowwise", "mxfp8"])
+@pytest.mark.parametrize("name", ["rowwise", "mxfp8", "rowwise_kept"])
 @pytest.mark.parametrize("activation", ["swiglu", "gpt_oss", "relu2"])
 @pytest.mark.parametrize(("hidden", "inner"), [(301, 35), (32, 768), (16, 4200)])
 def test_widths(device, name, activation, hidden, inner):
     inputs = problem(device, 60, 2, hidden=hidden, inner=inner, gated=activation not in UNGATED)
-    options = {"recipe": RECIPES[name], "activation": activation}
+    options = {"recipe": WITH_OPTIONS[name], "activation": activation}
     assert_close(gradients(inputs, trainable(inputs), torch.randn_like(inputs[0]), **options), device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["rowwise", "blockwise", "folded"])
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "folded", "blockwise_kept"])
 def test_gathering_gemms(name):
     inputs = problem("cuda", 3000, 8, 8, hidden=1024, inner=128)
-    assert_close(gradients(inputs, trainable(inputs), torch.randn_like(inputs[0]), recipe=RECIPES[name]), "cuda")
+    assert_close(gradients(inputs, trainable(inputs), torch.randn_like(inputs[0]), recipe=WITH_OPTIONS[name]), "cuda")
 
 
 @pytest.mark.parametrize("name", ["rowwise", "blockwise", "rowwise_bf16"])
@@ -92,7 +94,7 @@ def test_gate_and_up_apart(device, name, picks):
     for _ in range(2):
         apart = g8.moe(x, w_up.chunk(2, 1), w_down, ids, weights, recipe=recipe, cache=cache)
         assert_close(list(zip(torch.autograd.grad(apart, leaves, dy), joined, strict=True)), device)
-    assert len(cache) == 5
+    assert len(cache) == (3 if recipe.keep_weight else 5)
     frozen = [g8.quantize_weight(half.detach(), recipe) for half in w_up.chunk(2, 1)]
     (dx,) = torch.autograd.grad(g8.moe(x, frozen, w_down, ids, weights, recipe=recipe), x, dy)
     assert relative_error(dx, joined[0]) < 0.08  # a frozen weight is quantized twice
@@ -196,7 +198,7 @@ def test_the_pre_activation_is_freed_before_the_weights_gradients_are_made(devic
 @pytest.mark.parametrize("is_pair", [False, True])
 @pytest.mark.parametrize("name", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
 def test_frozen_weights_pass_on_a_gradient_of_the_right_size(device, name, is_pair):
-    """Each dgrad quantizes a frozen weight's own values again, so those are the reference's weights."""
+    """A frozen weight's own values are the reference's weights."""
     x, w_up, w_down, ids, weights = problem(device, 300, inner=128)
     ups = [g8.quantize_weight(w, name) for w in w_up.chunk(1 + is_pair, 1)]
     down, leaves, dy = g8.quantize_weight(w_down, name), trainable([x, weights]), torch.randn_like(x)

@@ -11,6 +11,7 @@ from test_layer_backward import assert_close, gradients, trainable
 import grouped_fp8 as g8
 
 RECIPES = RECIPES | {"folded": g8.Recipe("mxfp8", fold=True)}  # rounding down would clip
+RECIPES |= {f"{name}_kept": g8.Recipe(name, keep_weight=True) for name in ("rowwise", "blockwise")}
 
 
 def massive_token(x, w_up, dy):

@@ -20,6 +20,7 @@ RECIPES = {
     "fast": g8.Recipe("tensorwise", fast_accum=True, wgrad_bf16=True),
     "blockwise": g8.Recipe("blockwise"),
     "mxfp8": g8.Recipe("mxfp8"),
+    "kept": g8.Recipe("rowwise", keep_weight=True),
 }
 KERNELS = Path(__file__).parents[3] / "csrc" / "kernels"
 
@@ -98,6 +99,36 @@ def test_a_layer_that_gathers(name, config):
         for tokens in (x.detach(), g8.quantize(x.detach(), name)):
             assert torch.equal(g8.moe(tokens, w_up, w_down, ids, weights, recipe=name), steps)
         assert torch.equal(g8.moe(x, w_up.requires_grad_(), w_down, ids, weights, recipe=name), steps)
+
+
+@pytest.mark.sanitized
+def test_a_dgrad_that_gathers():
+    """Its tokens are dy's, and it reads the forward pass's weights. `experts` has the same rows sorted."""
+    x, ids = randn(333, 4112), torch.rand(333, 9, device="cuda").argsort()[:, :8]
+    w_up, w_down = (g8.quantize_weight(randn(9, *shape) / 64, "blockwise") for shape in ((272, 4112), (4112, 136)))
+    weights, order = randn(333, 8).requires_grad_(), ids.flatten().argsort(stable=True)
+    with g8.override("sm90_128x256"):
+        routed = g8.moe(x, w_up, w_down, ids, weights)
+        rows = g8.experts(
+            x[order // 8], w_up, w_down, sizes=ids.flatten().bincount(), row_weights=weights.flatten()[order]
+        )
+        assert torch.equal(*(torch.autograd.grad(y, weights, dy)[0] for y, dy in ((routed, x), (rows, x[order // 8]))))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("config", ["sm90_128x256", "sm90_128x256_c2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp8"])
+def test_a_wgrad_that_adds(name, dtype, config):
+    """The GEMM adds to a weight of 272 rows as it stores. One of 136 in 16 bits takes a pass of its own."""
+    for rows in (272, 136):
+        x, w, dy = (randn(*shape).to(dtype) for shape in ((380, 264), (4, rows, 264), (380, rows)))
+        w.requires_grad_().grad = torch.randn_like(w)
+        with g8.override(config):
+            y = g8.grouped_linear(x, w, offsets(SIZES, "cuda"), recipe=name)
+            wanted = w.grad + torch.autograd.grad(y, w, dy)[0]
+            g8.grouped_linear(x, w, offsets(SIZES, "cuda"), recipe=name, accumulate=True).backward(dy)
+        assert torch.equal(w.grad, wanted)
 
 
 @pytest.mark.sanitized

@@ -9,7 +9,6 @@
 namespace g8::sm90 {
 
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kStoreBoxRows = 16;
 
 struct Params {
   CUtensorMap x_map;  // not set for TokenLoader::kGather
@@ -42,6 +41,7 @@ struct Config {
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
   static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;
+  static constexpr bool kTransposes = kInfo.scaling == Scaling::kTransposed;
   static constexpr int kWeightsPerByte = weights_per_byte(kInfo.scaling);
   static constexpr bool kHasStageScales = kStage.scale_bytes() > 0;
   static constexpr bool kEpilogueScalesWeights = kInfo.weight_scales == StageScales::kNone;

@@ -13,7 +13,7 @@ CUtensorMap make_x_map(const GemmArgs& args) {
   const int columns = kExpanded ? round_up(args.stored_k(), kExpandedK) : args.stored_k();
   // Fetching two lines at a time helps a short K, but costs up to 7% where rows start inside a line.
   const bool is_ragged = !C::kWgrad && !kExpanded && args.x.row_stride % kLineBytes;
-  return make_tensor_map(args.x.data, C::kTokenElementBytes,
+  return make_tensor_map(args.x.data, kExpanded ? Dtype::kBfloat16 : Dtype::kUint8,
                          {{columns, 1, C::kTokenSliceK}, {rows, args.x.row_stride, C::kTokenBox}},
                          is_ragged ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
@@ -25,13 +25,16 @@ CUtensorMap make_w_map(const GemmArgs& args) {
   const int64_t n = args.problem.n, stride = args.w.row_stride;
   const MapDimension columns{args.stored_k() / C::kWeightsPerByte, 1, C::kWeightRowBytes};
   const MapDimension groups{C::kWgrad ? 1 : args.problem.groups, args.w.group_stride, 1};
+  if constexpr (C::kTransposes)
+    return make_tensor_map(args.w.data, Dtype::kUint8,
+                           {{n, 1, kRows}, {args.problem.k, stride, C::kStageK}, groups});
   if constexpr (!C::kGates)
-    return make_tensor_map(args.w.data, 1, {columns, {n, stride, kRows}, groups},
+    return make_tensor_map(args.w.data, Dtype::kUint8, {columns, {n, stride, kRows}, groups},
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, C::kHasFp4Weights);
   const bool alternates = args.activation.gate == GateLayout::kInterleaved;
   const int64_t next_gate = stride * (alternates ? 2 : 1), to_up = stride * (alternates ? 1 : n / 2);
   const MapDimension runs{n / (2 * kGateRun), kGateRun * next_gate, kRows / (2 * kGateRun)};
-  return make_tensor_map(args.w.data, 1,
+  return make_tensor_map(args.w.data, Dtype::kUint8,
                          {columns, {kGateRun, next_gate, kGateRun}, {2, to_up, 2}, runs, groups});
 }
 
@@ -57,8 +60,9 @@ Params make_params(const GemmArgs& args, const Plan& plan) {
       C::kStagedTokens > 0 && args.out_dtype != Dtype::kFloat32 && (params.stores_pairs || C::kStagesOddRows);
   params.stores_boxes = params.staged && is_aligned(args.out.data, out_bytes);
   if (params.stores_boxes) {
-    params.out_map = make_tensor_map(
-        args.out.data, 2, {{problem.n, 1, kMmaRows}, {problem.m, args.out.row_stride, kStoreBoxRows}});
+    params.out_map =
+        make_tensor_map(args.out.data, args.out_dtype,
+                        {{problem.n, 1, kMmaRows}, {problem.m, args.out.row_stride, kStoreBoxRows}});
   }
   return params;
 }

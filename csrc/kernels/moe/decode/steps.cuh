@@ -68,10 +68,10 @@ struct WeightMaps {
     const sm90::MapDimension bytes{is_packed ? k / 2 : kSlice, 1, kSlice};
     const sm90::MapDimension slices{is_packed ? 1 : std::max<int64_t>(k / kSlice, 1), kSlice,
                                     is_packed ? 1 : 2};
-    WeightMaps maps{
-        sm90::make_tensor_map(projection.w.data, 1, {bytes, rows, slices, halves, experts}, kFetch)};
+    WeightMaps maps{sm90::make_tensor_map(projection.w.data, Dtype::kUint8,
+                                          {bytes, rows, slices, halves, experts}, kFetch)};
     if (!is_packed && k % kSlice)
-      maps.tail = sm90::make_tensor_map(projection.w.data, 1,
+      maps.tail = sm90::make_tensor_map(projection.w.data, Dtype::kUint8,
                                         {{k, 1, kSlice}, rows, {count, halves.stride, 1}, experts}, kFetch);
     return maps;
   }

@@ -10,6 +10,7 @@ from ..._formats.gates import ACTIVATIONS, Gate, gate_and_up
 from ..._formats.storage import empty_quantized
 from ..._formats.table import PER_ROW
 from .groups import row_groups
+from .prescale import store_prescaled
 from .quantize import float_scale, store
 
 NAN_EXPONENT = 1 << 20
@@ -26,6 +27,8 @@ class ActivationGradients(NamedTuple):
     activated: Tensor  # in FP8 if it carries `dy_scale`; else in bfloat16, `with_activated`
     activated_exponents: Tensor
     weight_grads: Tensor
+    prescaled: Tensor  # the gradient of `hidden` times `prescales`, in FP8
+    prescaled_scale: Tensor
 
 
 def empty_gradients(
@@ -37,6 +40,7 @@ def empty_gradients(
     with_fp8: bool,
     with_plain: bool,
     with_activated: bool,
+    with_prescaled: bool,
 ) -> ActivationGradients:
     def rows(wanted: bool) -> tuple[int, ...]:
         return tuple(hidden.shape[:-1]) if wanted else (0,)
@@ -50,6 +54,7 @@ def empty_gradients(
         else empty_quantized(grad.shape, PER_ROW, grad.device)[0],
         hidden.new_empty(rows(dy_scale is not None), dtype=torch.int32),
         hidden.new_empty((0,) if weights is None else weights.shape, dtype=torch.float32),
+        *empty_quantized((*rows(with_prescaled), hidden.shape[-1]), PER_ROW, hidden.device),
     )
 
 
@@ -152,8 +157,11 @@ def backward(
     alpha: float,
     limit: float | None,
     up_bias: float,
+    prescales: Tensor | None,
+    extents: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    results = empty_gradients(hidden, grad, weights, x_scale, dy_scale, with_fp8, with_plain, with_activated)
+    wanted = (with_fp8, with_plain, with_activated, prescales is not None)
+    results = empty_gradients(hidden, grad, weights, x_scale, dy_scale, *wanted)
     rows = hidden.shape[:-1]
     used = row_groups("experts", hidden, offs, sizes).locate(math.prod(rows))[2].view(rows)
 
@@ -165,6 +173,8 @@ def backward(
     elif with_fp8:
         scale = float_scale(hidden_grad.abs().amax(-1))
         store((results.data, results.scale), hidden_grad * scale.reciprocal()[..., None], scale)
+    if prescales is not None and extents is not None:
+        store_prescaled((results.prescaled, results.prescaled_scale), hidden_grad, prescales, extents)
     if with_plain:
         results.plain.copy_(hidden_grad)
     if dy_scale is not None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ... import _core
 from ..._formats.recipe import MX_WEIGHTS, ROW_SCALED
 from ..._formats.scales import dequantize
-from ..._formats.table import MIXED, PER_BLOCK, format_of
+from ..._formats.table import MIXED, PER_BLOCK, PER_SQUARE, TRANSPOSED, format_of
 from .common import describe, dtype_name
 from .groups import row_groups, take
 from .layout import reblock
@@ -17,6 +17,8 @@ def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, recipe: str
         return a.float() @ b.float().T * b_scale * a_scale[..., None]
     if recipe == MIXED:
         return dequantize(a, a_scale, PER_BLOCK) @ b.float().T * b_scale
+    if recipe == TRANSPOSED:
+        return a.float() @ dequantize(b, b_scale, PER_SQUARE).T * a_scale[..., None]
     return dequantize(a, a_scale, format_of(recipe, False)) @ dequantize(b, b_scale, format_of(recipe, True)).T
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._formats.table import MIXED
+from ..._formats.table import MIXED, TRANSPOSED
 from ..choice import falls_back_on_triton
 from ..portable.common import as_kernel
 
@@ -20,8 +20,9 @@ def preferring_triton(name: str, portable: Callable[..., Any]) -> Callable[..., 
         return slow
 
     def choose(first: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Only a program that was exported on Hopper or the CPU brings that recipe here.
-        if not falls_back_on_triton(first.device) or any(type(each) is str and each == MIXED for each in args):
+        # Only a program that was exported on Hopper or the CPU brings these recipes here.
+        is_hoppers = any(type(each) is str and each in (MIXED, TRANSPOSED) for each in args)
+        if not falls_back_on_triton(first.device) or is_hoppers:
             return slow(first, *args, **kwargs)
         # Importing Triton takes a while, and a CPU-only torch comes without it.
         return getattr(importlib.import_module(".gemm", __package__), name.lstrip("_"))(first, *args, **kwargs)

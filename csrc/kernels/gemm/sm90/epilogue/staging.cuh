@@ -66,9 +66,12 @@ __device__ __forceinline__ void store_whole_boxes(const Params& params, const St
     for (int box = kFirst; box < kEnd; ++box) {
       const int token = Staging<C>::first_token(warpgroup, box);
       if (token + kStoreBoxRows > tile.rows) break;
-      cute::SM90_TMA_STORE_2D::copy(&params.out_map, &staging.at(box),
-                                    tile.feature + Staging<C>::first_feature(warpgroup, box),
-                                    tile.row + token);
+      const int feature = tile.feature + Staging<C>::first_feature(warpgroup, box);
+      if (C::kWgrad && params.args.adds) {
+        cute::SM90_TMA_REDUCE_ADD_2D::copy(&params.out_map, &staging.at(box), feature, tile.row + token);
+      } else {
+        cute::SM90_TMA_STORE_2D::copy(&params.out_map, &staging.at(box), feature, tile.row + token);
+      }
     }
     cute::tma_store_arrive();
   }

@@ -33,6 +33,9 @@ __device__ __forceinline__ void store_tile(const Params& params, const StoringEp
     if (dtype == Dtype::kBfloat16) return epilogue.template store_direct<__nv_bfloat16>();
     if (dtype == Dtype::kFloat16) return epilogue.template store_direct<__half>();
   }
+  if constexpr (C::kWgrad) {
+    if (params.args.adds) return epilogue.template store_direct<float, true>();
+  }
   epilogue.template store_direct<float>();
 }
 

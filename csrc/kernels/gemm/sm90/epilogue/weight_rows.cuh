@@ -18,9 +18,10 @@ class WeightRowsEpilogue {
       : params_(params), info_(info), tile_(info.tile), fragment_(fragment), acc_(acc) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = fragment.row % C::kFeatures + 8 * half;
+      const int row = first_feature() % C::kFeatures + kFeatureStep * half;
       if constexpr (C::kEpilogueScalesWeights) weight_scales_[half] = info.weight_scales[row];
       if constexpr (C::kHasFp4Weights) weight_scales_[half] = 1 / kExpandedE2m1Factor;
+      if constexpr (C::kTransposes) weight_scales_[half] = 1;
       bias_[half] = info.bias[row];
     }
   }
@@ -43,13 +44,20 @@ class WeightRowsEpilogue {
     for (int half = 0; half < 2; ++half) weight_scales_[half] = 1, bias_[half] = 0;
   }
 
-  template <class Out>
+  template <class Out, bool kAdds = false>
   __device__ __forceinline__ void store_direct() const {
+    const auto put = [](Out* target, float value) {
+      if constexpr (kAdds) {
+        atomicAdd(target, value);  // which the thread need not wait for, as it would for a load
+      } else {
+        *target = Out(value);
+      }
+    };
     const OutputView& out = params_.args.out;
-    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - fragment_.row;
+    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - first_feature();
     const int rows = tile_.rows - fragment_.column;
     Out* target = static_cast<Out*>(out.data) + (tile_.row + fragment_.column) * out.row_stride +
-                  tile_.feature + fragment_.row;
+                  tile_.feature + first_feature();
 #pragma unroll
     for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
       if (token >= tile_.rows) break;
@@ -57,8 +65,9 @@ class WeightRowsEpilogue {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float2 values = finish(token, half, scales);
-        if (8 * half < features && token < rows) target[8 * half] = Out(values.x);
-        if (8 * half < features && token + 1 < rows) target[out.row_stride + 8 * half] = Out(values.y);
+        const int feature = kFeatureStep * half;
+        if (feature < features && token < rows) put(target + feature, values.x);
+        if (feature < features && token + 1 < rows) put(target + out.row_stride + feature, values.y);
       }
     }
   }
@@ -66,7 +75,6 @@ class WeightRowsEpilogue {
   // Transposes into shared memory.
   template <class Out>
   __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {
-    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
     // A load cannot pass a store to shared memory, so each box's scales are asked for well ahead.
     constexpr int kAhead = 4;
     float4 scales[Staging<C>::kBoxes];
@@ -78,14 +86,37 @@ class WeightRowsEpilogue {
       if (box % 2 == 0 && token >= tile_.rows) break;
       if (box + kAhead < Staging<C>::kBoxes)
         scales[box + kAhead] = token_scales(token + kAhead * kStoreBoxRows);
-      const auto packed = [&](int first, int half) { return pack<Out>(finish(first, half, scales[box])); };
+      stage_box<Out>(staging, box, scales[box]);
+    }
+  }
+
+ private:
+  // A thread's two features. They are its rows of the wgmma, unless the mainloop has transposed the weights.
+  static constexpr int kFeatureStep = C::kTransposes ? 1 : 8;
+  __device__ int first_feature() const { return fragment_.row + (C::kTransposes ? fragment_.row % 8 : 0); }
+
+  template <class Out>
+  __device__ __forceinline__ void stage_box(const Staging<C>& staging, int box, float4 scales) const {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp,
+              token = box * kStoreBoxRows;
+    if constexpr (C::kTransposes) {
+#pragma unroll
+      for (int row = 0; row < kStoreBoxRows; row += 8) {
+        const float2 even = finish(token + row, 0, scales), odd = finish(token + row, 1, scales);
+        const auto word = [&](int own_token) -> uint32_t& {
+          auto& vector = staging.at(box, lane % 4 * 2 + own_token, warp * 2 + lane / 16);
+          return reinterpret_cast<uint32_t*>(&vector)[row * kMmaRows / 2 + lane / 4 % 4];
+        };
+        word(0) = pack<Out>({even.x, odd.x}), word(1) = pack<Out>({even.y, odd.y});
+      }
+    } else {
+      const auto packed = [&](int first, int half) { return pack<Out>(finish(first, half, scales)); };
       cute::SM90_U16x8_STSM_T::copy(packed(token, 0), packed(token, 1), packed(token + 8, 0),
                                     packed(token + 8, 1),
                                     staging.at(box, lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2));
     }
   }
 
- private:
   __device__ bool scales_tokens() const { return C::kEpilogueScalesTokens || fragment_.has_rows_instead; }
 
   // Of the thread's four tokens among the 16 that `token` is in.

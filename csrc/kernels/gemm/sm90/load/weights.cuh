@@ -34,8 +34,9 @@ class Weights {
     if constexpr (C::kSharesWeights) multicast_half(pipeline, k);
 #pragma unroll
     for (int slice = 0; !C::kSharesWeights && slice < C::kWeightSlices; ++slice) {
+      const int byte = k / C::kWeightsPerByte + slice * C::kWeightRowBytes;
       cute::SM90_TMA_LOAD_3D::copy(&map_, address_of(pipeline.full()), hint_, pipeline.weights(slice),
-                                   k / C::kWeightsPerByte + slice * C::kWeightRowBytes, feature_, group_);
+                                   C::kTransposes ? feature_ : byte, C::kTransposes ? k : feature_, group_);
     }
   }
 

@@ -6,6 +6,7 @@
 #include "kernels/gemm/sm90/mainloop/mx.cuh"
 #include "kernels/gemm/sm90/mainloop/mxfp4.cuh"
 #include "kernels/gemm/sm90/mainloop/row_scaled.cuh"
+#include "kernels/gemm/sm90/mainloop/transposing.cuh"
 
 namespace g8::sm90 {
 
