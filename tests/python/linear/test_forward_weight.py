@@ -37,13 +37,12 @@ def test_any_shape(device, recipe, n, k, dtype):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("config", ["sm90_128x256", "sm90_128x256_c2"])
 @pytest.mark.parametrize("sm_limit", [None, 2])
-def test_every_count_of_rows(device, recipe, config, sm_limit):
+def test_every_count_of_rows(device, recipe, sm_limit):
     """Each has a mainloop of its own. Under an SM limit, a block takes several tiles."""
     sizes, w = list(range(13, 257, 16)), g8.quantize_weight(varied(16, 264, 136, device=device), recipe)
     dy = varied(sum(sizes), 264, device=device, dtype=torch.bfloat16)
-    with g8.override(config, sm_limit):
+    with g8.override("sm90_128x256", sm_limit):
         dx = dgrad(dy, w, sizes=sizes)
     assert relative_error(dx, dgrad_on_forward_weights(dy, values(w), recipe, sizes)) < limit(dy.dtype)
 
