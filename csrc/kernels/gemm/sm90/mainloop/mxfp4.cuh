@@ -6,80 +6,9 @@
 // adds one term to a row's sum, which depends on no other row.
 #pragma once
 
-#include "kernels/common/e2m1.cuh"
-#include "kernels/gemm/sm90/load/mxfp4_scales.cuh"
-#include "kernels/gemm/sm90/mainloop/base.cuh"
+#include "kernels/gemm/sm90/mainloop/mxfp4_stage.cuh"
 
 namespace g8::sm90 {
-
-// A thread's view of one stage in shared memory. Its two weight rows are `half` 0 and 1. Four lanes have the
-// same rows, so each works on the scales of one row and slice, and they exchange the results.
-template <class C>
-class Mxfp4Stage {
-  static constexpr int kSlices = C::kTokenSlices;
-  static constexpr int kRowBytes = C::kWeightRowBytes;
-  static constexpr int kRowLanes = 4;
-  static_assert(C::kWeightSlices == 1 && 2 * kSlices <= kRowLanes);
-
- public:
-  // `blocks_left` counts from the stage's start to the end of K.
-  __device__ __forceinline__ Mxfp4Stage(const Pipeline<C>& pipeline, const Fragment& fragment,
-                                        int blocks_left)
-      : place(pipeline), weights_(cute::cast_smem_ptr_to_uint(pipeline.weights(0))) {
-    const unsigned row = fragment.row % C::kFeatures, lane = fragment.column / 2u;
-    const unsigned swizzle = row * kRowBytes / kSliceBytes % (kRowBytes / kVectorBytes);
-    first_code_ = row * kRowBytes + swizzle * kVectorBytes + fragment.column;
-
-    const int half = lane % 2, slice = lane / 2 % kSlices;
-    const uint32_t* words = pipeline.weight_scales(0) + (row + 8 * half) * Mxfp4Scales<C>::kRowWords + slice;
-    bytes_ = __funnelshift_r(words[0], words[1], 8 * fragment.scale_skew);
-    if (blocks_left < kSlices * kMmasPerSlice) {
-      // Blocks past the end of K hold zeros, and take the first block's scale, or the least.
-      const int blocks = min(blocks_left - slice * kMmasPerSlice, kMmasPerSlice);
-      bytes_ = blocks > 0 ? permute_bytes(bytes_, 0, 0x3210 & (1 << 4 * blocks) - 1) : 0;
-    }
-    const uint32_t largest = largest_byte(bytes_);
-    shifts_ = largest * kByteOnes - bytes_;
-    largest_ = e8m0_to_float(largest);
-  }
-
-  // A quick test of this lane's scales, which flags shifts from 8 on.
-  __device__ bool may_shift_too_far() const { return shifts_ & 0xf8f8f8f8; }
-
-  // The e8m0 bytes of a row's four blocks, the largest of them, and each one's distance below that.
-  __device__ uint32_t scale_bytes(int slice, int half) const { return from_lane(bytes_, slice, half); }
-  __device__ float largest_scale(int slice, int half) const { return from_lane(largest_, slice, half); }
-  __device__ uint32_t shifts(int slice, int half) const { return from_lane(shifts_, slice, half); }
-
-  // The thread's eight codes of a block, as the wgmma wants them: four from each 16.
-  __device__ __forceinline__ uint32_t codes(int block, int half, int part) const {
-    uint32_t codes;
-    asm volatile("ld.shared.u16 %0, [%1];"
-                 : "=r"(codes)
-                 : "r"(weights_ + (first_code_ ^ block * kVectorBytes) + half * 8 * kRowBytes + part * 8)
-                 : "memory");
-    return codes;
-  }
-
-  __device__ __forceinline__ void expand(int block, int half, const E2m1Table& table,
-                                         uint32_t (&weights)[4]) const {
-    weights[half] = table(codes(block, half, 0));
-    weights[half + 2] = table(codes(block, half, 1));
-  }
-
-  const Pipeline<C> place;  // as it was at this stage
-
- private:
-  template <class T>
-  __device__ __forceinline__ static T from_lane(T value, int slice, int half) {
-    return __shfl_sync(kAllLanes, value, 2 * slice + half, kRowLanes);
-  }
-
-  uint32_t weights_;
-  uint32_t first_code_;
-  uint32_t bytes_, shifts_;
-  float largest_;
-};
 
 // A slice of weights as the wgmmas take them, with the scale of each row's sum.
 struct ExpandedSlice {
@@ -106,14 +35,127 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
     this->clear();
     // The compiler would load a constant that it can see through again for each use.
     const uint32_t ones = permute_bytes(kByteOnes, kByteOnes, fragment_.column);
-    int blocks_left = uniform(k / kMxBlock);
+    const int blocks = uniform(k / kMxBlock);
+    if constexpr (kOverlaps) {
+      run_overlapped(blocks, ones);
+    } else {
+      run_in_turn(blocks, ones);
+    }
+  }
+
+ private:
+  // A large tile has its SM to itself, and only two warpgroups to fill each other's waits.
+  static constexpr bool kOverlaps = C::kWarpgroups > 1;
+  // The other blocks' codes are loaded after a slice's first wgmma, or ptxas would expand them all before it.
+  static constexpr int kEarlyBlocks = 2;
+  static constexpr int kStageBlocks = kSlices * kMmasPerSlice;
+
+  // What a stage's scales come to, for each slice and each of the thread's rows.
+  struct Factors {
+    uint32_t shifts[kSlices][2];
+    float scales[kSlices][2];
+    bool may_be_spoilt;  // in any row of the warpgroup
+
+    __device__ __forceinline__ void take(const Mxfp4Stage<C>& stage, int warpgroup) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlices; ++i) {
+        shifts[i / 2][i % 2] = stage.shifts(i / 2, i % 2);
+        scales[i / 2][i % 2] = stage.largest_scale(i / 2, i % 2);
+      }
+      may_be_spoilt = any_in_warpgroup(stage.may_shift_too_far(), warpgroup);
+    }
+  };
+
+  __device__ int warpgroup() const { return C::kWarpgroups > 1 ? fragment_.warpgroup : 0; }
+
+  // Each block is expanded during the wgmma of the one before, and the next stage's scales are worked out
+  // during this one's last wgmmas. The inner loop runs until it finds a stage that needs a closer look.
+  __device__ __forceinline__ void run_overlapped(int blocks_left, uint32_t ones) {
+#pragma unroll 1
+    do {
+      pipeline_.wait_full();
+      const Mxfp4Stage<C> stage(pipeline_, fragment_, blocks_left);
+      Factors factors;
+      factors.take(stage, warpgroup());
+      if (__builtin_expect(factors.may_be_spoilt, 0) && has_spoilt_rows(stage)) {
+        multiply_carefully(stage);
+        pipeline_.advance();
+        blocks_left -= kStageBlocks;
+        continue;
+      }
+      Slice slice;
+      load_codes<0, kEarlyBlocks>(stage, 0, slice);
+#pragma unroll 1
+      do {
+        blocks_left -= kStageBlocks;
+        multiply_stage(slice, factors, blocks_left, ones);
+      } while (blocks_left > 0 && !factors.may_be_spoilt);
+    } while (blocks_left > 0);
+  }
+
+  // Into the registers that they are then expanded in.
+  template <int kFirstBlock, int kEndBlock>
+  __device__ __forceinline__ static void load_codes(const Mxfp4Codes<C>& stage, int index, Slice& slice) {
+#pragma unroll
+    for (int i = 4 * kFirstBlock; i < 4 * kEndBlock; ++i)
+      slice.weights[i / 4][i % 4] = stage.codes(index * kMmasPerSlice + i / 4, i % 2, i % 4 / 2);
+  }
+
+  // Takes this stage's first codes and its factors, and leaves the next one's in their place.
+  __device__ __forceinline__ void multiply_stage(Slice& slice, Factors& factors, int blocks_after,
+                                                 uint32_t ones) {
+    const Pipeline<C> stage = pipeline_;
+    const SmemDescriptor tokens(stage.tokens(0));
+    pipeline_.advance();
+    // After the last stage there is nothing to wait for. Reading that one again spares a branch.
+    Pipeline<C> next = stage;
+    next.move_to(blocks_after > 0 ? pipeline_.stage() : stage.stage());
+#pragma unroll
+    for (int index = 0; index < kSlices; ++index) {
+      const float scales[] = {factors.scales[index][0], factors.scales[index][1]};
+      this->for_each_run([&](auto first, auto is_last) {
+        const bool ends_stage = is_last && index == kSlices - 1;
+#pragma unroll
+        for (int block = 0; block < kMmasPerSlice; ++block) {
+          uint32_t (&weights)[4] = slice.weights[block];
+          if constexpr (first == 0) {
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+              weights[i] = E2m1Table(byte_of(factors.shifts[index][i % 2], block), ones)(weights[i]);
+            fence_operands<4>(weights);
+          }
+          if (first == 0 || block == 0) cute::warpgroup_arrive();
+          wgmma_e4m3<kRun>(partial_, weights,
+                           tokens.at(index * C::kTokenSliceBytes + first * kSliceBytes + block * kMmaBytes),
+                           block > 0);
+          if (first == 0 && block == 0)
+            load_codes<kEarlyBlocks, kMmasPerSlice>(Mxfp4Codes<C>(stage, fragment_), index, slice);
+        }
+        cute::warpgroup_commit_batch();
+        if (ends_stage) {
+          if (blocks_after > 0) pipeline_.wait_full();
+          factors.take(Mxfp4Stage<C>(next, fragment_, blocks_after), warpgroup());
+        }
+        cute::warpgroup_wait<0>();
+        fence_operands<kRunRegisters>(partial_);
+        if (is_last)
+          load_codes<0, kEarlyBlocks>(Mxfp4Codes<C>(ends_stage ? next : stage, fragment_),
+                                      (index + 1) % kSlices, slice);
+        if (ends_stage) stage.release();
+        add_scaled<kRunRegisters>(acc_ + first / 2, partial_, scales);
+      });
+    }
+  }
+
+  // Expands a whole stage, and then multiplies it.
+  __device__ __forceinline__ void run_in_turn(int blocks_left, uint32_t ones) {
 #pragma unroll 1
     do {
       pipeline_.wait_full();
       const Mxfp4Stage<C> stage(pipeline_, fragment_, blocks_left);
       // After the branch below, these would run once the wgmmas had ended, with nothing to hide them.
       pipeline_.advance_now();
-      blocks_left -= kSlices * kMmasPerSlice;
+      blocks_left -= kStageBlocks;
       asm volatile("" : "+r"(blocks_left));
       Slice slices[kSlices];
 #pragma unroll
@@ -126,9 +168,6 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens>
       }
     } while (blocks_left > 0);
   }
-
- private:
-  __device__ int warpgroup() const { return C::kWarpgroups > 1 ? fragment_.warpgroup : 0; }
 
   __device__ __forceinline__ static Slice expand(const Mxfp4Stage<C>& stage, int slice, uint32_t ones) {
     Slice expanded;
