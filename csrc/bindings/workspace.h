@@ -55,6 +55,13 @@ class Fp8Rows {
       layout_.row_stride = ceil_div(columns, format.block_columns), layout_.k_stride = 1;
   }
 
+  // MXFP8 rows in bfloat16, for a GEMM that takes_expanded(). They have no scales.
+  Fp8Rows(Workspace& workspace, int64_t rows, int64_t columns)
+      : row_stride_(round_up(columns, sm90::kExpandedK)),
+        data_bytes_(rows * row_stride_ * 2),
+        scratch_(workspace.take(data_bytes_)),
+        is_expanded_(true) {}
+
   OutputView data() const { return {scratch_.data, row_stride_}; }
   OutputFactors scale() const {
     return {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
@@ -63,12 +70,14 @@ class Fp8Rows {
   void feed(GemmArgs& args) const {
     args.x = {scratch_.data, row_stride_};
     args.x_scale = {scratch_.data + data_bytes_, 0, layout_.row_stride, layout_.k_stride};
+    args.x_is_expanded = is_expanded_;
   }
 
  private:
-  ScaleLayout layout_;
+  ScaleLayout layout_{};
   int64_t row_stride_, data_bytes_;
   Scratch scratch_;
+  bool is_expanded_ = false;
 };
 
 }  // namespace g8::bindings

@@ -31,7 +31,7 @@ void run_sm90(GemmArgs args, const Plan& plan, void* scratch, cudaStream_t strea
   launch_gemm<tile, GemmKind::kind, MainloopId::mainloop, TokenLoader::token_loader, Epilogue::epilogue>,
 #include "core/kernels.def"
   };
-  if (expands_tokens(plan)) {
+  if (expands_tokens(plan) && !args.x_is_expanded) {
     const OutputView expanded{scratch, expanded_columns(args)};
     expand_mx({args.x, args.x_scale, args.stored_k(), x_groups(args), expanded}, stream);
     args.x = {expanded.data, expanded.row_stride};
@@ -84,13 +84,15 @@ GroupedGemm::GroupedGemm(Problem problem, const Gpu& gpu, const Overrides& overr
   second_plan_ = sm90::split_by_group_size(problem, plan_, gpu, overrides);
 }
 
+bool GroupedGemm::takes_expanded() const { return expands_tokens(plan_) && !second_plan_; }
+
 int64_t GroupedGemm::scratch_bytes(const GemmArgs& args) const {
 #ifdef G8_HAS_SM100
   if (kTiles[plan_.tile].architecture == Architecture::kSm100)
     return carve_cutlass_arrays(sm100_kernel_of(plan_.tile), args, plan_.blocks, nullptr).total_bytes;
 #endif
   const bool expands = expands_tokens(plan_) || (second_plan_ && expands_tokens(*second_plan_));
-  return expands ? 2 * expanded_columns(args) * x_groups(args).rows : 0;
+  return expands && !args.x_is_expanded ? 2 * expanded_columns(args) * x_groups(args).rows : 0;
 }
 
 void GroupedGemm::run(const GemmArgs& args, void* scratch, cudaStream_t stream) const {

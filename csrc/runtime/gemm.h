@@ -30,6 +30,9 @@ class GroupedGemm {
   // Whether run() applies LayerFacts::gate and quantizes, with GemmArgs::activation and out_scale.
   bool gates() const { return plan_.kernel && plan_.kernel->epilogue == Epilogue::kGate; }
 
+  // Whether it reads x only as expand_mx() writes it, so that GemmArgs::x_is_expanded can spare that pass.
+  bool takes_expanded() const;
+
   // Device memory that run() needs beside its arguments. On Hopper it is usually 0.
   int64_t scratch_bytes(const GemmArgs& args) const;
 

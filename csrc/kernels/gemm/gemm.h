@@ -35,6 +35,7 @@ struct GemmArgs {
   // still has one entry for each row of the problem.
   const int* slot_of_row = nullptr;
   int picks = 1;
+  bool x_is_expanded = false;  // already, for a plan that would otherwise do that first
   // The ids that the groups are counted from, if the kernel before this one is still writing those, or if
   // counting is quicker than reading them. The ids are final.
   ExpertIds expert_ids;

@@ -102,6 +102,12 @@ class Targets {
     args_.keeps_token_order ? store(blockIdx.x) : for_each_row(0, 1, store);
   }
 
+  __device__ __forceinline__ void store_data(int column, const ExpandedVector& data) const {
+    const QuantizeArgs& tokens = args_.tokens;
+    if (column < round_up(tokens.columns, sm90::kExpandedK))
+      for_each_row(0, 1, [&](int row) { data.store(tokens.data, row, column); });
+  }
+
   // `lanes` threads that hold the same scale share the rows.
   template <class Scale>
   __device__ __forceinline__ void store_scale(int block, Scale scale, int lane, int lanes) const {
@@ -143,7 +149,7 @@ __device__ __forceinline__ uint4 encode_block(const QuantizeArgs& args, const Ta
 }
 
 // A token waits in registers between finding its maximum and scaling it. One too long for them is read again.
-template <class Element>
+template <class Element, bool kExpands>
 __global__ void __launch_bounds__(kMaxDispatchThreads, sizeof(Element) == 2 ? 2 : 1)
     dispatch_kernel(const __grid_constant__ DispatchArgs args, const __grid_constant__ DispatchPlan plan) {
   pdl_wait();
@@ -170,7 +176,7 @@ __global__ void __launch_bounds__(kMaxDispatchThreads, sizeof(Element) == 2 ? 2 
   load(0);
   const Targets targets(args, plan);
   if (!targets.exist) return;
-  const bool by_row = plan.granularity == ScaleGranularity::kRow || args.fold;
+  const bool by_row = !kExpands && (plan.granularity == ScaleGranularity::kRow || args.fold);
   uint32_t amax = 0;
   if (by_row || plan.finds_amax) {
 #pragma unroll 1
@@ -200,6 +206,10 @@ __global__ void __launch_bounds__(kMaxDispatchThreads, sizeof(Element) == 2 ? 2 
       inputs[i].forget_floats();
       const Vector vector = weighted(i);
       const int own = column(first, i);
+      if constexpr (kExpands) {
+        targets.store_data(own, expanded_mx(vector, tokens));
+        continue;
+      }
       const uint4 data = args.fold ? folded.encode(vector, vector.amax_bits())
                          : plan.granularity != ScaleGranularity::kBlock ? vector.to_e4m3(__frcp_rn(scale))
                          : plan.has_byte_scales ? encode_block<MxScale>(tokens, targets, own, vector)
@@ -263,7 +273,9 @@ void launch_dispatch(const DispatchArgs& args, DispatchPlan plan, cudaStream_t s
   }
   if (args.tokens.dtype == Dtype::kE4m3) return launch(move_kernel, shape, stream, args, plan);
   dispatch_element(args.tokens.dtype, [&](auto element) {
-    launch(dispatch_kernel<decltype(element)>, shape, stream, args, plan);
+    using Element = decltype(element);
+    launch(args.expands ? dispatch_kernel<Element, true> : dispatch_kernel<Element, false>, shape, stream,
+           args, plan);
   });
 }
 

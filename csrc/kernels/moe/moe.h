@@ -37,6 +37,7 @@ struct DispatchArgs {
   // Data has a row for each token instead, for a GEMM that gathers. An e4m3 x is then not even moved.
   bool keeps_token_order;
   bool scales_keep_token_order;
+  bool expands;         // a plain x, as quantize_mx_expanded() does
   const void* weights;  // null, or one for each slot, which multiplies its token first
   Dtype weight_dtype;
   const bool* condition;   // null, or false if the caller has dropped every pick

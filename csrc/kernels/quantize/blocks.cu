@@ -19,6 +19,16 @@ struct FoundScale {
   }
 };
 
+struct WriteExpanded {
+  static constexpr int kBlock = sm90::kExpandedK;
+
+  __device__ __forceinline__ void operator()(const QuantizeArgs& args, int row, int column,
+                                             const Vector& vector) const {
+    const ExpandedVector expanded = expanded_mx(vector, args);
+    if (row >= 0) expanded.store(args.data, row, column);
+  }
+};
+
 template <class Element>
 struct RoundedGate : Input<Element, true> {
   __device__ __forceinline__ Vector activate(const Activation& activation) const {
@@ -71,12 +81,17 @@ void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream) {
 void quantize_gated_blocks(const QuantizeArgs& args, cudaStream_t stream) {
   using namespace quantize;
   dispatch_element(args.dtype, [&](auto element) {
-    launch_flat_on<RoundedGate<decltype(element)>>(args, FoundScale<BlockwiseScale>{}, stream);
+    launch_flat_on<RoundedGate<decltype(element)>>(args, WriteFp8<FoundScale<BlockwiseScale>>{}, stream);
   });
 }
 
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream) {
   quantize::launch_flat(args, quantize::FoundScale<quantize::MxScale>{}, stream);
+}
+
+void quantize_mx_expanded(const QuantizeArgs& args, cudaStream_t stream) {
+  using namespace quantize;
+  dispatch_input(args, [&](auto input) { launch_flat_on<decltype(input)>(args, WriteExpanded{}, stream); });
 }
 
 void quantize_squares(const QuantizeArgs& args, cudaStream_t stream) {

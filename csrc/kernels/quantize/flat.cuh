@@ -14,12 +14,11 @@ G8_HOST_DEVICE int64_t flat_units(int rows, unsigned row_vectors) {
 }
 
 // A thread takes the same columns of adjacent rows. Rows count as whole scale blocks, so that a block's
-// threads share a warp. `scale_of(row, column, vector)` gives the reciprocal of a vector's scale; its row is
-// -1 if it has none.
-template <class Input, class ScaleOf, bool kLoops>
+// threads share a warp. `write(args, row, column, vector)` stores a vector; its row is -1 if it has none.
+template <class Input, class Write, bool kLoops>
 __global__ void __launch_bounds__(kFlatThreads)
     flat_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ UsedRows rows,
-                const ScaleOf scale_of, unsigned row_vectors) {
+                const Write write, unsigned row_vectors) {
   const RowRange used = rows.wait<kLoops>();
   const auto quantize_unit = [&](unsigned unit) {
     const uint64_t index = uint64_t{unit} * kFlatThreads + threadIdx.x;
@@ -34,26 +33,38 @@ __global__ void __launch_bounds__(kFlatThreads)
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
       const int row = first_row + i < used.end() ? first_row + i : -1;
-      const Vector vector = inputs[i].activate(args.activation);
-      const uint4 data = vector.to_e4m3(scale_of(args, row, column, vector));
-      if (row >= 0) store_fp8_vector(args.data, row, column, args.columns, data);
+      write(args, row, column, inputs[i].activate(args.activation));
     }
   };
   rows.for_each_unit<kLoops>([&] { return flat_units(used.count, row_vectors); }, quantize_unit);
 }
 
-template <class Input, class ScaleOf>
-void launch_flat_on(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
-  const unsigned row_vectors = round_up(args.columns, ScaleOf::kBlock) / kVector;
+// Writes FP8. `scale_of` takes the same arguments, and gives the reciprocal of the vector's scale.
+template <class ScaleOf>
+struct WriteFp8 {
+  static constexpr int kBlock = ScaleOf::kBlock;
+  ScaleOf scale_of;
+
+  __device__ __forceinline__ void operator()(const QuantizeArgs& args, int row, int column,
+                                             const Vector& vector) const {
+    const uint4 data = vector.to_e4m3(scale_of(args, row, column, vector));
+    if (row >= 0) store_fp8_vector(args.data, row, column, args.columns, data);
+  }
+};
+
+template <class Input, class Write>
+void launch_flat_on(const QuantizeArgs& args, const Write& write, cudaStream_t stream) {
+  const unsigned row_vectors = round_up(args.columns, Write::kBlock) / kVector;
   const UsedRows rows(args.groups);
-  launch(rows.needs_loop() ? flat_kernel<Input, ScaleOf, true> : flat_kernel<Input, ScaleOf, false>,
+  launch(rows.needs_loop() ? flat_kernel<Input, Write, true> : flat_kernel<Input, Write, false>,
          rows.launch_shape(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args, rows,
-         scale_of, row_vectors);
+         write, row_vectors);
 }
 
 template <class ScaleOf>
 void launch_flat(const QuantizeArgs& args, const ScaleOf& scale_of, cudaStream_t stream) {
-  dispatch_input(args, [&](auto input) { launch_flat_on<decltype(input)>(args, scale_of, stream); });
+  dispatch_input(
+      args, [&](auto input) { launch_flat_on<decltype(input)>(args, WriteFp8<ScaleOf>{scale_of}, stream); });
 }
 
 }  // namespace g8::quantize

@@ -35,6 +35,9 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
 void quantize_blockwise(const QuantizeArgs& args, cudaStream_t stream);
 void quantize_mx(const QuantizeArgs& args, cudaStream_t stream);
 
+// What sm90::expand_mx() would make of quantize_mx()'s results. It writes no scales.
+void quantize_mx_expanded(const QuantizeArgs& args, cudaStream_t stream);
+
 // quantize_blockwise() for a gate, whose results it rounds to bfloat16 first, as Epilogue::kGate does.
 void quantize_gated_blocks(const QuantizeArgs& args, cudaStream_t stream);
 

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "kernels/common/expanded.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/quantize/vectors.cuh"
 
@@ -135,5 +136,11 @@ struct MxScale {
 
   __device__ __forceinline__ float reciprocal() const { return mx_reciprocal(stored); }
 };
+
+// Quantizes to MXFP8, and expands that at once. Whole warps call it.
+__device__ __forceinline__ ExpandedVector expanded_mx(const Vector& vector, const QuantizeArgs& args) {
+  const MxScale scale(vector, args);
+  return {vector.to_e4m3(scale.reciprocal()), scale.stored};
+}
 
 }  // namespace g8::quantize
