@@ -1,4 +1,4 @@
-"""FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
+"""FP8, MXFP8 and MXFP4 expert layers and grouped GEMMs, for serving and training mixture-of-experts models."""
 
 import importlib as _importlib
 import typing as _typing
@@ -48,7 +48,6 @@ __all__ = [
     "unpad_groups",
 ]
 
-
 if _typing.TYPE_CHECKING:  # a module's __getattr__ would make a type checker accept every misspelt name
     from . import hf as hf
 else:
@@ -57,6 +56,5 @@ else:
         if name == "hf":  # on first use, because transformers is optional and slow to import
             return _importlib.import_module(".hf", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
 
 _load_from_environment()
