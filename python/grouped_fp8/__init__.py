@@ -48,6 +48,7 @@ __all__ = [
     "unpad_groups",
 ]
 
+
 if _typing.TYPE_CHECKING:  # a module's __getattr__ would make a type checker accept every misspelt name
     from . import hf as hf
 else:
@@ -56,5 +57,6 @@ else:
         if name == "hf":  # on first use, because transformers is optional and slow to import
             return _importlib.import_module(".hf", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _load_from_environment()
