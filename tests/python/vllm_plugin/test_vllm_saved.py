@@ -15,8 +15,6 @@ CASES += [(family, recipe) for family in ("qwen3_moe", "granitemoe") for recipe 
 
 @pytest.mark.parametrize(("family", "recipe"), CASES)
 def test_the_saved_values_are_loaded(load, tmp_path, monkeypatch, family, recipe):
-    if family in ("qwen3_5_moe", "qwen3_vl_moe"):
-        pytest.importorskip("torchvision")
     # vLLM would start a process to inspect each family's class.
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
     expected = save(family, recipe, tmp_path / "model")
