@@ -1,4 +1,4 @@
-"""FP8 and MXFP8 grouped GEMM for mixture-of-experts models."""
+"""FP8, MXFP8 and MXFP4 expert layers and grouped GEMMs, for serving and training mixture-of-experts models."""
 
 import importlib as _importlib
 import typing as _typing
