@@ -11,7 +11,8 @@ from torch import Tensor
 
 import grouped_fp8 as g8
 
-from .reference import GEMM_ERROR, LAYER_ERROR, grouped_product, layer_result, random_values
+from .harness import GEMM_ERROR, LAYER_ERROR
+from .reference import grouped_product, layer_result, random_values, random_weights
 
 NO_CLUSTER = "sm90_128x256"  # one block fills an SM, and needs no partner
 HELD_SMS = 16
@@ -64,7 +65,7 @@ def masked(recipe: "g8.RecipeName", has_out: bool, G: int, capacity: int, used: 
 
 def remote_picks(T: int, G: int, local: int, H: int, inner: int) -> Pair:
     """The neighbour has one token for each local pick, and no other picks."""
-    up, down = random_values(local, 2 * inner, H, std=H**-0.5), random_values(local, H, inner, std=inner**-0.5)
+    up, down = random_weights(local, H, inner)
     weights = [g8.quantize_weight(w, "rowwise") for w in (up, down)]
     x, (scores, ids) = random_values(T, H), torch.randn(T, G).topk(_TOP_K)
     scores, is_local = scores.softmax(1), ids < local
@@ -81,7 +82,7 @@ def ragged_inner(T: int, G: int, H: int, inner: int) -> Pair:
     x, (scores, ids) = random_values(T, H), torch.randn(T, G).softmax(1).topk(4)
 
     def side(inner: int) -> Side:
-        up, down = random_values(G, 2 * inner, H, std=H**-0.5), random_values(G, H, inner, std=inner**-0.5)
+        up, down = random_weights(G, H, inner)
         weights = [g8.quantize_weight(w, "rowwise") for w in (up, down)]
         return Side(lambda _: g8.moe(x, weights[0], weights[1], ids, scores), [layer_result(x, up, down, ids, scores)])
 

@@ -1,6 +1,5 @@
 """Times awkward calls against easy neighbours that do the same work. Each should come within 15%."""
 
-import argparse
 import sys
 import traceback
 from functools import partial
@@ -9,12 +8,9 @@ from pathlib import Path
 import torch
 
 import grouped_fp8 as g8
-from grouped_fp8._tools.timing import Graph, Queued, race
 
 from .cliff_pairs import CLIFFS, HELD_SMS, NO_CLUSTER, Pair, Side
-from .problems import require_kernels
-from .reference import check
-from .report import table
+from .harness import Graph, Parser, Queued, check, describe_run, document, race, table
 
 _ROUNDS = 7
 _HEADER = ("call", "sizes", "ours, us", "neighbour", "us", "ratio")
@@ -69,38 +65,31 @@ def _measure(name: str, sizes: tuple[int, ...]) -> list[str]:
     check_pair(pair)
     sides = [pair.ours, pair.neighbour, *([Side(pair.allowance, [])] if pair.allowance else [])]
     ours, *theirs = race({place: _timer(pair, side) for place, side in enumerate(sides)}, _ROUNDS).values()
-    return [
-        f"{ours:.1f}",
-        CLIFFS[name].neighbour,
-        " + ".join(f"{us:.1f}" for us in theirs),
-        f"{ours / sum(theirs):.2f}",
-    ]
+    times = " + ".join(f"{us:.1f}" for us in theirs)
+    return [f"{ours:.1f}", CLIFFS[name].neighbour, times, f"{ours / sum(theirs):.2f}"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.cliffs", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CLIFFS, default=list(CLIFFS), metavar="NAME", help="%(choices)s")
-    parser.add_argument("--out", "--output", type=Path, metavar="FILE", help="also write the table there")
-    arguments = parser.parse_args()
-    require_kernels()
+    parser = Parser("bench.cliffs", __doc__)
+    parser.add_names("--only", CLIFFS, metavar="NAME", help="%(choices)s")
+    parser.add_argument("--output", "--out", type=Path, metavar="FILE", help="also write the table there")
+    arguments = parser.parse_for_gpu()
     torch.manual_seed(0)
-    failures = 0
-    text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{table(_HEADER, [])}\n"
-    print(text, end="", flush=True)
+    title, rows = describe_run(), []
     for name in arguments.only:
         for sizes in CLIFFS[name].sizes:
             try:
                 cells = _measure(name, sizes)
             except (RuntimeError, ValueError, TypeError):
                 traceback.print_exc()
-                cells, failures = ["failed", "", "", ""], failures + 1
-            line = f"| {' | '.join([name, f'{CLIFFS[name].dimensions} = {str(sizes)[1:-1]}', *cells])} |\n"
-            print(line, end="", flush=True)
-            text += line
-            if arguments.out:
-                arguments.out.write_text(text)
+                cells = ["failed", "", "", ""]
+            rows.append([name, f"{CLIFFS[name].dimensions} = {str(sizes)[1:-1]}", *cells])
+            print(*rows[-1], file=sys.stderr)
+            if arguments.output:
+                arguments.output.write_text(document(title, table(_HEADER, rows)))
             torch.cuda.empty_cache()
-    if failures:
+    print(document(title, table(_HEADER, rows)))
+    if failures := sum("failed" in row for row in rows):
         sys.exit(f"bench: {failures} pairs failed")
 
 

@@ -1,33 +1,32 @@
 """Compares two runs of `python -m bench` or `python -m bench.serving` on the same card, before and after a change."""
 
-import argparse
-import json
 import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from .report import Results, label, table
+from .gemm.report import PLACE
+from .harness import Parser, Record, load, table
 
 Key = tuple[str, str, str]  # the contender, the suite and the problem
 
 
-def _times(results: Results) -> Iterator[tuple[Key, float]]:
-    for row in results.get("gemm", []):
+def _times(record: Record) -> Iterator[tuple[Key, float]]:
+    for row in record.get("gemm", []):
         for name, us in row["us"].items():
-            yield (name, f"{row['suite']}, {row['routing']}", label(row)), us
-    for row in results.get("serving", []):
+            yield (name, f"{row['suite']}, {row['routing']}", PLACE.format(**row)), us
+    for row in record.get("serving", []):
         for name, us in row["us"].items():
             yield (name, f"T = {row['tokens']}", f"{row['layer']}, {row['routing']}"), us
-    for size, rates in results.get("bandwidth", {}).items():
+    for size, rates in record.get("bandwidth", {}).items():
         for kernel, rate in rates.items():
             yield ("us a gigabyte", size, kernel), 1e3 / rate
-    for call, us in results.get("host", {}).items():
+    for call, us in record.get("host", {}).items():
         yield ("host time", "eager", call), us
 
 
-def compare(before: Results, after: Results, percent: float) -> str:
+def compare(before: Record, after: Record, percent: float) -> str:
     if before["gpu"] != after["gpu"]:
         raise ValueError(f"the runs are from different cards: {before['gpu']} and {after['gpu']}")
     old, new = dict(_times(before)), dict(_times(after))
@@ -54,14 +53,14 @@ def compare(before: Results, after: Results, percent: float) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.compare", description=__doc__)
+    parser = Parser("bench.compare", __doc__)
     parser.add_argument("A", type=Path, help="the JSON file from before")
     parser.add_argument("B", type=Path, help="the one from after")
     parser.add_argument("--percent", type=float, default=2, help="list rows further apart (default: %(default)s)")
     arguments = parser.parse_args()
     try:
-        print(compare(json.loads(arguments.A.read_bytes()), json.loads(arguments.B.read_bytes()), arguments.percent))
-    except (ValueError, OSError) as error:
+        print(compare(load(arguments.A), load(arguments.B), arguments.percent))
+    except ValueError as error:
         sys.exit(f"compare: {error}")
 
 

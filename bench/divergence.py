@@ -12,7 +12,7 @@ import grouped_fp8 as g8
 import grouped_fp8.hf
 
 from .fold_error import MODEL
-from .report import table
+from .harness import recipes, table
 
 PROMPTS = (
     "Explain how a lighthouse works, and why its light flashes.",
@@ -26,7 +26,7 @@ PROMPTS = (
 )
 REPLY_TOKENS = 64
 RECIPES = {
-    **{name: g8.Recipe(name) for name in ("mxfp4", "rowwise", "tensorwise", "blockwise", "mxfp8")},
+    **recipes("mxfp4", "rowwise", "tensorwise", "blockwise", "mxfp8"),
     "mxfp8, folded": g8.Recipe("mxfp8", fold=True),
     "mxfp4, floor": g8.Recipe("mxfp4", rounding="floor"),
 }

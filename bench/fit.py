@@ -1,9 +1,8 @@
-"""Fits the cost model to the sweep's fitted models, and scores it on the held-out ones: python -m bench.fit
+"""Fits the cost model to the sweep's fitted models, and scores it on the held-out ones.
 
 It rewrites csrc/core/sm90/costs.def, and needs no GPU. With --score it only scores the planner as it is built.
 """
 
-import argparse
 import csv
 import re
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ import grouped_fp8 as g8
 from grouped_fp8 import _core
 from grouped_fp8._planning.plan import problem_for
 
+from .harness import Parser, table
 from .problems import HERE
-from .report import table
 from .sweep import FITTED, RECIPES, sweep_path
 
 COSTS = HERE.parent / "csrc" / "core" / "sm90" / "costs.def"
@@ -121,8 +120,8 @@ def scores() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.fit", description=__doc__)
-    parser.add_argument("--score", action="store_true", help="print the mean and worst losses")
+    parser = Parser("bench.fit", __doc__)
+    parser.add_flag("--score", "print the mean and worst losses")
     parser.add_argument("--steps", type=int, default=30_000)
     parser.add_argument("--only", nargs="+", default=[""], metavar="PREFIX", help="fit only the constants named so")
     arguments = parser.parse_args()

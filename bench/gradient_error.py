@@ -4,8 +4,6 @@ The tensors come from one training step of granite on a short text. Capturing th
 memory. The whole run takes a few minutes on one CPU core.
 """
 
-import argparse
-import json
 import statistics
 from functools import partial
 from pathlib import Path
@@ -18,15 +16,12 @@ import grouped_fp8 as g8
 
 from . import reference
 from .fold_error import MODEL, TEXT
-from .report import table
+from .harness import Parser, load, recipes, save, table
 
 Tensors = dict[str, Tensor]  # x, up, down, ids, scores and dy
 Errors = dict[str, dict[str, list[float]]]  # by recipe and measure, one for each layer
 
-RECIPES = {
-    **{name: g8.Recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")},
-    "folded": g8.Recipe("mxfp8", fold=True),
-}
+RECIPES = recipes("tensorwise", "rowwise", "blockwise", "mxfp8", "folded")
 _LEAVES = ("x", "up", "down", "scores")
 
 
@@ -101,11 +96,11 @@ def report(errors: Errors, other: Errors) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.gradient_error", description=__doc__)
+    parser = Parser("bench.gradient_error", __doc__)
     add = parser.add_argument
     add("--layers", nargs="+", type=int, default=[0, 8, 16, 23], help="default: %(default)s")
-    add("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    add("--step-by-step", action="store_true", help="pass SwiGLU as a callable, so that autograd runs each step apart")
+    parser.add_names("--recipes", RECIPES)
+    parser.add_flag("--step-by-step", "pass SwiGLU as a callable, so that autograd runs each step apart")
     add("--device", default="cpu")
     add("--tensors", type=Path, help="a folder that keeps the captured tensors for later runs, 100 MB a layer")
     add("--output", type=Path, help="a JSON file for each layer's errors")
@@ -113,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
     layers, other = arguments.layers, {}
     if arguments.against:
-        saved = json.loads(arguments.against.read_bytes())
+        saved = load(arguments.against)
         if not set(layers) <= set(saved["layers"]):
             parser.error(f"--against has only layers {saved['layers']}, got --layers {layers}")
         places = [saved["layers"].index(layer) for layer in layers]
@@ -138,7 +133,7 @@ def main() -> None:
             for name, error in relative_errors(gradients(tensors, RECIPES[recipe], activation), exact).items():
                 measures.setdefault(name, []).append(error)
     if arguments.output:
-        arguments.output.write_text(json.dumps({"model": MODEL, "layers": layers, "errors": errors}) + "\n")
+        save({"model": MODEL, "layers": layers, "errors": errors}, arguments.output)
     print(f"{MODEL}, layers {layers}, {len(captured[layers[0]]['x'])} tokens, {g8.backend(arguments.device)} backend")
     print(report(errors, other))
 

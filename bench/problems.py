@@ -1,7 +1,6 @@
 """The benchmark's problems and routings."""
 
 import csv
-import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import grouped_fp8 as g8
 from grouped_fp8._tools.shapes import Shape
 from grouped_fp8._tools.workload import Routing, random_routing, route
 
@@ -19,11 +17,6 @@ HERE = Path(__file__).parent
 @dataclass(frozen=True)
 class Problem(Shape):
     suite: str
-
-
-def require_kernels() -> None:
-    if not torch.cuda.is_available() or g8.backend("cuda") == "portable":
-        sys.exit("bench: needs a Hopper GPU, and a build with its kernels")
 
 
 def read_problems(path: Path) -> list[Problem]:
@@ -45,6 +38,11 @@ def skewed_loads(groups: int, call: int, generator: torch.Generator) -> Tensor:
     loads = _real_routings()[call % len(_real_routings())].sort().values
     quantiles = ((torch.arange(groups) + 0.5) * len(loads) / groups).long()
     return loads[quantiles][torch.randperm(groups, generator=generator)]
+
+
+def expert_loads(routing: str, experts: int, call: int, generator: torch.Generator) -> Tensor:
+    """How likely a token is to pick each expert, under one of ROUTINGS."""
+    return skewed_loads(experts, call, generator) if routing == "skewed" else torch.ones(experts)
 
 
 def _skewed_routing(shape: Shape, call: int) -> Tensor:

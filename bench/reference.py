@@ -5,23 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# Relative to the unquantized result. Quantizing both operands of one product to e4m3 costs about 0.038.
-GEMM_ERROR, LAYER_ERROR = 0.05, 0.09
-MXFP4_LAYER_ERROR = 0.27  # 4-bit weights cost a layer about 0.21
-
 
 def random_values(*size: int, std: float = 1.0) -> Tensor:
     """On torch's default device."""
     return torch.empty(size, dtype=torch.bfloat16).normal_(std=std)
 
 
-def check(name: str, result: Tensor, expected: Tensor, max_error: float) -> float:
-    """The relative error, which must be under `max_error`."""
-    norm = torch.linalg.vector_norm
-    error = (norm(result - expected, dtype=torch.float32) / norm(expected, dtype=torch.float32)).item()
-    if not error < max_error:
-        raise RuntimeError(f"{name} is wrong: its relative error is {error:.3g}, and the limit {max_error}")
-    return error
+def random_weights(experts: int, hidden: int, inner: int) -> list[Tensor]:
+    """A gated layer's up and down."""
+    return [random_values(experts, N, K, std=K**-0.5) for N, K in ((2 * inner, hidden), (hidden, inner))]
 
 
 def grouped_product(x: Tensor, w: Tensor, offs: Tensor) -> Tensor:

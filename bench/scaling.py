@@ -1,41 +1,36 @@
-"""How time and memory grow at ten times the rows and the groups: python -m bench.scaling"""
+"""How time and memory grow at ten times the rows and the groups."""
 
-import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import grouped_fp8 as g8
 from grouped_fp8._tools.shapes import Shape
-from grouped_fp8._tools.timing import Queued, race
 from grouped_fp8._tools.workload import Call, Operands, random_routing
 
-from .problems import HERE, require_kernels
-from .report import table
+from .harness import AddedMemory, Parser, Queued, Work, describe_run, document, race, table
 
 USUAL = [Shape("decode", 384, 1024, 512, 2048), Shape("prefill", 128, 32768, 1536, 2048)]
 GROWTH = {"10 M": (1, 10), "10 G": (10, 1), "both": (10, 10)}
 RECIPES = ("rowwise", "blockwise", "mxfp8")
 
 
-def _serve(call: Call, recipe: Any) -> Callable[[], object]:
+def _serve(call: Call, recipe: Any) -> Work:
     return partial(g8.grouped_linear, call.operands.x, g8.quantize_weight(call.operands.w, recipe), call.offs)
 
 
-def _train(call: Call, recipe: Any) -> Callable[[], object]:
+def _train(call: Call, recipe: Any) -> Work:
     x, w = (tensor.detach().requires_grad_() for tensor in (call.operands.x, call.operands.w))
     return lambda: torch.autograd.grad(g8.grouped_linear(x, w, call.offs, recipe=recipe), (x, w), call.operands.dy)
 
 
-def _measure(run: Callable[[], object]) -> tuple[float, float]:
+def _measure(run: Work) -> tuple[float, float]:
     """Microseconds, and the peak megabytes beyond the inputs."""
     timed = Queued(run)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    return race({0: timed}, rounds=5)[0], (torch.cuda.max_memory_allocated() - before) / 1e6
+    memory = AddedMemory()
+    return race({0: timed}, rounds=5)[0], memory.peak() / 1e6
 
 
 def _rows(usual: Shape) -> Iterator[list[object]]:
@@ -49,12 +44,9 @@ def _rows(usual: Shape) -> Iterator[list[object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
-    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-scaling.md")
-    output = parser.parse_args().output
-    require_kernels()
+    output = Parser("bench.scaling", __doc__, output="-scaling.md").parse_for_gpu().output
     rows = table(["G, M, N, K", "pass", "recipe", "usual", *GROWTH], (row for usual in USUAL for row in _rows(usual)))
-    text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\nMicroseconds / peak megabytes\n\n{rows}\n"
+    text = document(describe_run(), "Microseconds / peak megabytes", rows)
     output.write_text(text)
     print(text)
 

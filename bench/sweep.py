@@ -1,6 +1,5 @@
-"""Times every tile on real models' problems, for the cost model: python -m bench.sweep"""
+"""Times every tile on real models' problems, for the cost model."""
 
-import argparse
 import csv
 import sys
 from collections.abc import Iterator
@@ -8,20 +7,14 @@ from pathlib import Path
 
 import torch
 
-import grouped_fp8 as g8
 from grouped_fp8._tools import shapes
 from grouped_fp8._tools.candidates import Trial
 from grouped_fp8._tools.shapes import Experts, Shape
 
-from .problems import HERE, ROUTINGS, require_kernels
+from .harness import RESULTS, Parser, gpu_model, recipes
+from .problems import ROUTINGS
 
-RECIPES = {
-    "rowwise": g8.Recipe("rowwise"),
-    "fast": g8.Recipe("rowwise", fast_accum=True),
-    "blockwise": g8.Recipe("blockwise"),
-    "mxfp8": g8.Recipe("mxfp8"),
-    "mxfp4": g8.Recipe("mxfp4"),
-}
+RECIPES = recipes("rowwise", "fast", "blockwise", "mxfp8", "mxfp4")
 # A shared expert is a model's dense case.
 FITTED = [
     shapes.LLAMA4_SCOUT.sharded(tp=8),
@@ -64,7 +57,7 @@ _LEAST_TRAINING_ROWS = 16  # of a mean group
 
 
 def sweep_path(gpu: str, unseen: bool = False) -> Path:
-    return HERE / "results" / f"{gpu.lower()}-sweep{'-unseen' * unseen}.csv"
+    return RESULTS / f"{gpu.lower()}-sweep{'-unseen' * unseen}.csv"
 
 
 def problems(unseen: bool) -> Iterator[tuple[Shape, str]]:
@@ -86,15 +79,14 @@ def _saved_rows(path: Path, recipes: set[str]) -> list[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
-    parser.add_argument("--every", type=int, default=1, help="take only each n-th problem")
-    parser.add_argument("--unseen", action="store_true", help="time the smaller set that checks a settled model")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, help="time only these, and keep the saved others")
+    parser = Parser("bench.sweep", __doc__)
+    parser.add_count("--every", 1, "take only each n-th problem")
+    parser.add_flag("--unseen", "time the smaller set that checks a settled model")
+    parser.add_names("--recipes", RECIPES, default=None, help="time only these, and keep the saved others")
     parser.add_argument("--output", type=Path, help="default: bench/results/<GPU>-sweep.csv")
-    arguments = parser.parse_args()
-    require_kernels()
+    arguments = parser.parse_for_gpu()
 
-    output = arguments.output or sweep_path(torch.cuda.get_device_name().split()[1], arguments.unseen)
+    output = arguments.output or sweep_path(gpu_model(), arguments.unseen)
     kept = _saved_rows(output, set(RECIPES) - set(arguments.recipes)) if arguments.recipes else []
     with output.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")

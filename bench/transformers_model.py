@@ -1,19 +1,15 @@
-"""A few layers of Qwen3-30B-A3B as a whole model, in FP8 against transformers' BF16: python -m bench.transformers_model
+"""A few layers of Qwen3-30B-A3B as a whole model, in FP8 against transformers' BF16.
 
 The weights are random. The vocabulary shrinks with the layers, so that the head keeps its share of the time.
 """
 
-import argparse
 import copy
 import gc
-import statistics
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,14 +17,13 @@ import transformers
 from torch import Tensor
 
 import grouped_fp8 as g8
-from grouped_fp8._tools.timing import Graph, race
 
-from .problems import HERE, require_kernels
-from .report import table
+from .harness import Graph, Parser, describe_run, document, failure, race, table
+from .harness.timing import AddedMemory, Work, medians, wall_seconds
+from .harness.trainers import FULL_LAYERS, FULL_VOCABULARY
 
 SIZES = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-FULL_LAYERS, FULL_VOCABULARY = 48, 151936
 DEVICE = "cuda"
 BATCHES = (1, 16, 128)  # of generation
 CONTEXT = 64  # tokens before the generated one
@@ -36,7 +31,7 @@ NEW_TOKENS = 32  # of a call of generate
 SHAPES = ((1, 1024), (1, 4096), (4, 4096))  # sequences and their length, for prefill and training
 _MAX_BATCHED_TOKENS = 16  # batched_mm copies an expert for each pick
 _MAX_ERROR = 0.15  # of a token's logits against BF16, the median
-_ROUNDS = 5
+_WARM_ROUNDS, _ROUNDS = 2, 5
 _GIB = 2**30
 
 Row = tuple[str, str, float, float]  # what was measured, the BF16 backend, its figure and ours
@@ -56,17 +51,9 @@ def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(model.config.vocab_size, shape, generator=generator).to(DEVICE)
 
 
-def _milliseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Median wall times, taken in turn after two warm-up rounds."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(2 + _ROUNDS):
-        for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            call()
-            torch.cuda.synchronize()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(samples[2:]) for name, samples in times.items()}
+def _milliseconds(calls: dict[str, Work]) -> dict[str, float]:
+    seconds = medians(partial(wall_seconds, wait_before=True, wait_after=True), calls, _ROUNDS, _WARM_ROUNDS)
+    return {name: 1e3 * each for name, each in seconds.items()}
 
 
 def _row(what: str, figures: dict[str, float]) -> Row:
@@ -102,7 +89,7 @@ def generation(bf16: Any, ours: Any, in_graph: bool) -> Iterator[Row]:
 
     for batch in BATCHES:
         contenders = {"ours": ours, "grouped_mm": bf16} | ({"batched_mm": bf16} if batch <= _MAX_BATCHED_TOKENS else {})
-        steps: dict[str, Callable[[], object]] = {}
+        steps: dict[str, Work] = {}
         for name, model in contenders.items():
             cache = transformers.StaticCache(model.config, 2 * CONTEXT) if in_graph else transformers.DynamicCache()
             token = model(_tokens(model, batch, CONTEXT), past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
@@ -154,7 +141,7 @@ def _training_steps(model: Any) -> list[tuple[float, float]]:
         torch.cuda.reset_peak_memory_stats()
         milliseconds = _milliseconds({"step": partial(step, _tokens(model, *shape))})["step"]
         figures.append((milliseconds, (torch.cuda.max_memory_allocated() - others) / _GIB))
-        first, last = losses[-2 - _ROUNDS].item(), losses[-1].item()
+        first, last = losses[-_WARM_ROUNDS - _ROUNDS].item(), losses[-1].item()
         print(f"training on {shape}: the loss went from {first:.4f} to {last:.4f}", file=sys.stderr)
         if not last < first:
             raise RuntimeError("the loss did not fall")
@@ -191,21 +178,18 @@ def loading(recipe: g8.RecipeName) -> Iterator[Row]:
         peaks = []
         for load in (transformers.AutoModelForCausalLM.from_pretrained, partial(g8.hf.from_pretrained, recipe=recipe)):
             gc.collect()
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+            memory = AddedMemory()
             size = load(folder, device_map=DEVICE).get_memory_footprint()
-            peaks.append((torch.cuda.max_memory_allocated() - before, size))
+            peaks.append((memory.peak(), size))
     yield "loading two layers: peak memory, GiB", "", peaks[0][0] / _GIB, peaks[1][0] / _GIB
     yield "the weights that it leaves, GiB", "", peaks[0][1] / _GIB, peaks[1][1] / _GIB
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8)
+    parser = Parser("bench.transformers_model", __doc__, output="-transformers.md")
+    parser.add_count("--layers", 8, f"of the model's {FULL_LAYERS}")
     parser.add_argument("--recipe", choices=("tensorwise", "rowwise", "blockwise", "mxfp8"), default="rowwise")
-    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-transformers.md")
-    arguments = parser.parse_args()
-    require_kernels()
+    arguments = parser.parse_for_gpu()
     torch.manual_seed(0)
     bf16 = build(arguments.layers)
     ours = copy.deepcopy(bf16)
@@ -216,8 +200,8 @@ def main() -> None:
     if not error < _MAX_ERROR:
         sys.exit(f"bench: our logits are {error:.3f} from BF16's, over the limit of {_MAX_ERROR}")
 
-    heading = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n\n"
+    title = (
+        f"{describe_run('transformers')}\n\n"
         f"{arguments.layers} layers of Qwen3-30B-A3B with random weights, {arguments.recipe}. "
         f"A token's logits differ from BF16's by {error:.3f} (median relative norm)."
     )
@@ -238,12 +222,11 @@ def main() -> None:
         try:
             for what, backend, plain, frozen in part:
                 rows.append([what, f"{plain:.2f}", backend, f"{frozen:.2f}", f"{plain / frozen:.2f}x"])
-        except Exception as failure:  # one part's failure must not cost the others' figures
-            traceback.print_exc()
-            failures.append(f"Not measured: {name} ({type(failure).__name__}).")
+        except Exception as cause:  # one part's failure must not cost the others' figures
+            failures.append(f"Not measured: {name} ({failure(cause).partition(':')[0]}).")
         print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
         figures = table(["", "BF16", "its fastest backend", "FP8", "BF16 over FP8"], rows)
-        arguments.output.write_text("\n\n".join([heading, figures, *failures]) + "\n")
+        arguments.output.write_text(document(title, figures, *failures))
     print(arguments.output.read_text())
     sys.exit(bool(failures))
 

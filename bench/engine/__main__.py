@@ -1,4 +1,4 @@
-"""Tokens a second of whole models in vLLM and SGLang, with our backend and with their own: python -m bench.engine"""
+"""Tokens a second of whole models in vLLM and SGLang, with our backend and with their own."""
 
 import argparse
 import statistics
@@ -6,18 +6,18 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grouped_fp8 import RecipeName
 from grouped_fp8.vllm import BACKEND
 
-from ..problems import HERE, require_kernels
-from . import report
+from ..harness import Parser, Record, describe_run, is_installed, save, take_turns
 from .loads import LOADS, Setup
 from .models import model_for
 from .process import Engine, EngineError
+from .report import REPORT
 
 _BACKENDS = {"default": "auto", "ours": BACKEND}
 # On Hopper, SGLang has no backend of its own for MXFP8.
@@ -31,22 +31,19 @@ _REHEARSED_LAYERS = 2
 
 
 def _parse() -> argparse.Namespace:
-    installed = [case for case, (engine, _) in _CASES.items() if find_spec(engine)]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=_CASES, default=installed, help="default: the installed engines'")
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--layers", type=int, help="fewer than the model's, for a GPU that cannot hold it twice")
-    parser.add_argument("--compile", action="store_true", help="as each engine does by default, on its own torch")
+    installed = [case for case, (engine, _) in _CASES.items() if is_installed(engine)]
+    parser = Parser("bench.engine", __doc__, output="-engine.json")
+    parser.add_names("--cases", _CASES, default=installed, help="default: the installed engines'")
+    parser.add_names("--loads", LOADS)
+    parser.add_count("--rounds", 5, "in which the engines take turns")
+    parser.add_count("--layers", None, "fewer than the model's, for a GPU that cannot hold it twice")
+    parser.add_flag("--compile", "as each engine does by default, on its own torch")
     parser.add_argument("--sglang-attention", default="triton", help="fa3, its default, needs its own torch")
-    parser.add_argument("--warm", action="store_true", help="skip the rehearsal, which fills the kernel caches")
+    parser.add_flag("--warm", "skip the rehearsal, which fills the kernel caches")
     parser.add_argument("--patience", type=float, default=900, help="seconds that an engine may take to start")
-    parser.add_argument("--output", type=Path, default=HERE / "results" / "h100-engine.json")
-    arguments = parser.parse_args()
+    arguments = parser.parse_for_gpu()
     if not arguments.cases or not set(arguments.cases) <= set(installed):
         parser.error(f"a case needs its engine to be installed, and these have theirs: {installed}")
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     arguments.cases = list(dict.fromkeys(arguments.cases))
     return arguments
 
@@ -99,27 +96,31 @@ class Races:
                 f"different backends must reach {_MIN_CORRELATION}"
             )
         self._say(f"{case} has started")
-        loads: dict[str, dict[str, list[float]]] = {load: {role: [] for role in pair} for load in arguments.loads}
-        for _ in range(arguments.rounds):
-            for load, rounds in loads.items():
-                for role, engine in pair.items():
-                    rounds[role].append(round(engine.tokens_per_second(LOADS[load], arguments.patience), 1))
+        turns = {
+            (load, role): partial(engine.tokens_per_second, LOADS[load], arguments.patience)
+            for load in arguments.loads
+            for role, engine in pair.items()
+        }
+        rates = take_turns(turns, arguments.rounds)
+        loads = {load: {role: [round(rate, 1) for rate in rates[load, role]] for role in pair} for load, _ in turns}
         self._say(f"{case} is measured")
         return {"default_experts": default.experts, "correlation": correlation, "loads": loads}
 
 
-def _describe(case: str, layers: int | None) -> dict[str, Any]:
-    engine, recipe = _CASES[case]
-    model = model_for(recipe, layers)
-    return {"engine": engine, "recipe": recipe, "model": model.name, "layers": model.layers}
+def _heading(arguments: argparse.Namespace) -> str:
+    engines = dict.fromkeys(_CASES[case][0] for case in arguments.cases)
+    text = f"{describe_run(*engines)}\n\nThe weights are random, and BF16 outside the experts. "
+    if arguments.compile:
+        text += "Compilation is at each engine's default."
+    else:
+        text += "Nothing is compiled. Decoding runs in CUDA graphs, and prefill runs eagerly."
+    return text + (f" SGLang's attention backend is `{arguments.sglang_attention}`." if "sglang" in engines else "")
 
 
 def main() -> None:
     arguments = _parse()
-    require_kernels()
-    cases, engines = arguments.cases, {_CASES[case][0] for case in arguments.cases}
-    results: dict[str, Any] = {"heading": report.heading(engines, arguments.compile, arguments.sglang_attention)}
-    results["races"] = []
+    cases = arguments.cases
+    record: Record = {"heading": _heading(arguments), "races": []}
     with ExitStack() as stack:
         races = Races(arguments, stack)
         pairs = [races.pair(cases[0])]
@@ -130,12 +131,15 @@ def main() -> None:
                 outcome = {"failure": failures[case]} if case in failures else races.race(case, pairs[index])
             except EngineError as error:
                 outcome = {"failure": str(error)}
-            results["races"].append(_describe(case, arguments.layers) | outcome)
-            text = report.write(results, arguments.output)
+            model = model_for(_CASES[case][1], arguments.layers)
+            described = {"engine": _CASES[case][0], "recipe": model.recipe, "model": model.name, "layers": model.layers}
+            record["races"].append(described | outcome)
+            save(record, arguments.output)
+            text = REPORT.write(record, arguments.output)
             for engine in pairs[index].values():
                 engine.stop()
     print(text)
-    sys.exit(any("failure" in race for race in results["races"]))
+    sys.exit(any("failure" in race for race in record["races"]))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ..harness import wall_seconds
 from .models import Model
 
 BATCHES = (1, 32, 256)
@@ -64,9 +65,7 @@ def tokens_per_second(server: Server, load: Load, vocabulary: int) -> float:
     prompts = random_prompts(load.prompts, load.prompt_tokens, vocabulary)
 
     def seconds(steps: int) -> float:
-        start = time.perf_counter()
-        server.generate(prompts, 1 + steps)
-        return time.perf_counter() - start
+        return wall_seconds(lambda: server.generate(prompts, 1 + steps))
 
     if load.steps == 0:
         return load.prompts * load.prompt_tokens / seconds(0)

@@ -7,16 +7,14 @@ from . import settings  # noqa: F401
 # isort: split
 from vllm.platforms import current_platform
 
-from grouped_fp8._tools.timing import race
 from grouped_fp8.vllm import BACKEND, register
 
-from ..problems import require_kernels
-from ..reference import LAYER_ERROR, check
-from ..report import table
+from ..harness import LAYER_ERROR, check, race, require_kernels
 from ..serving.layers import LAYERS, Batch, Weights, our_contenders
 from ..serving.measure import LayerGraph
 from ..serving.peers import vllm_layers
 from .loads import BATCHES
+from .report import overhead_table
 
 _ROUNDS = 25
 
@@ -33,9 +31,8 @@ def main() -> None:
                 plugin = vllm_layers._build(experts, recipe, tokens, nullcontext, weights)
                 graphs = {"moe": LayerGraph(direct.build(weights), batch), "plugin": LayerGraph(plugin, batch)}
                 check("the plugin", graphs["plugin"].result, batch.expected(batch.calls - 1), LAYER_ERROR)
-                times = race(graphs, _ROUNDS)
-                rows.append([recipe, tokens, times["moe"], times["plugin"], f"{times['plugin'] - times['moe']:+.2f}"])
-    print(table(["recipe", "tokens", "g8.moe, us", "plugin, us", "added"], rows))
+                rows.append({"recipe": recipe, "tokens": tokens, **race(graphs, _ROUNDS)})
+    print(overhead_table(rows))
 
 
 if __name__ == "__main__":

@@ -1,57 +1,55 @@
-"""The results as JSON and as tables."""
+"""Tables from the record of `python -m bench.engine`."""
 
-import json
 import statistics
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-import torch
-
-import grouped_fp8 as g8
-
-from ..report import table
+from ..harness import Record, Report, Row, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
-
-
-def heading(engines: set[str], is_compiled: bool, sglang_attention: str) -> str:
-    releases = ", ".join(f"{name} {version(engine)}" for engine, name in ENGINES.items() if engine in engines)
-    settings = [
-        "Compilation is at each engine's default."
-        if is_compiled
-        else "Nothing is compiled. Decoding runs in CUDA graphs, and prefill runs eagerly.",
-        *([f"SGLang's attention backend is `{sglang_attention}`."] if "sglang" in engines else []),
-    ]
-    return (
-        f"{torch.cuda.get_device_name()}, grouped-fp8 {g8.__version__}, torch {torch.__version__}, {releases}\n\n"
-        f"The weights are random, and BF16 outside the experts. {' '.join(settings)}"
-    )
 
 
 def _spread(samples: list[float]) -> str:
     return f"{statistics.median(samples):.0f} ({min(samples):.0f} to {max(samples):.0f})"
 
 
-def write(results: dict[str, Any], path: Path) -> str:
+def _speeds(rounds: dict[str, list[float]]) -> list[str]:
+    speedup = statistics.median(rounds["ours"]) / statistics.median(rounds["default"])
+    return [_spread(rounds["default"]), _spread(rounds["ours"]), f"{speedup:.2f}x"]
+
+
+def _race_tables(record: Record) -> Iterator[str]:
     speeds, checks, failures = [], [], []
-    for race in results["races"]:
+    for race in record["races"]:
         case = [ENGINES[race["engine"]], race["recipe"]]
         if "failure" in race:
             failures.append([*case, race["failure"]])
             continue
         checks.append([*case, race["model"], race["layers"], race["default_experts"], f"{race['correlation']:.4f}"])
-        for load, rounds in race["loads"].items():
-            speedup = statistics.median(rounds["ours"]) / statistics.median(rounds["default"])
-            speeds.append([*case, load, _spread(rounds["default"]), _spread(rounds["ours"]), f"{speedup:.2f}x"])
-    parts = [
-        results["heading"],
-        "Tokens a second: the median of the rounds, and their range",
-        table(["engine", "recipe", "load", "its default", "grouped_fp8", "speed-up"], speeds),
-        table(["engine", "recipe", "model", "layers", "default experts", "correlation of log-probabilities"], checks),
-        *([table(["engine", "recipe", "not measured, because"], failures)] if failures else []),
-    ]
-    text = "\n\n".join(parts) + "\n"
-    path.write_text(json.dumps(results) + "\n")
-    path.with_suffix(".md").write_text(text)
-    return text
+        speeds += [[*case, load, *_speeds(rounds)] for load, rounds in race["loads"].items()]
+    yield table(["engine", "recipe", "load", "its default", "grouped_fp8", "speed-up"], speeds)
+    yield table(["engine", "recipe", "model", "layers", "default experts", "correlation of log-probabilities"], checks)
+    if failures:
+        yield table(["engine", "recipe", "not measured, because"], failures)
+
+
+def _vllm_only_tables(record: Record) -> Iterator[str]:
+    """Records of 0.2.0 have one engine, and the plugin's overhead."""
+    speeds = ([row["recipe"], row["load"], *_speeds(row)] for row in record["engine"])
+    yield table(["recipe", "load", "vLLM's default", "grouped_fp8", "speed-up"], speeds)
+    yield table(["recipe", "vLLM's default experts", "correlation of log-probabilities"], record.get("checks", []))
+    if rows := record.get("overhead"):
+        yield overhead_table(rows)
+
+
+def overhead_table(rows: list[Row]) -> str:
+    cells = ([*row.values(), f"{row['plugin'] - row['moe']:+.2f}"] for row in rows)
+    return table(["recipe", "tokens", "g8.moe", "plugin", "added"], cells, "Microseconds a layer, in a CUDA graph")
+
+
+def _parts(record: Record) -> Iterator[str]:
+    yield record["heading"]
+    yield "Tokens a second: the median of the rounds, and their range"
+    yield from _race_tables(record) if "races" in record else _vllm_only_tables(record)
+
+
+REPORT = Report(_parts)

@@ -1,7 +1,6 @@
 """The layers that are raced, their weights and inputs, and our own contenders."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,32 +10,17 @@ from torch import Tensor
 import grouped_fp8 as g8
 
 from .. import reference
-from ..problems import skewed_loads
+from ..harness import LAYER_ERROR, MXFP4_LAYER_ERROR, Contender, Layer, recipes
+from ..problems import expert_loads
 
 TOKENS = (1, 4, 16, 128, 1024, 8192)
-ROUTINGS = ("uniform", "skewed")
 ACTIVATIONS = {"swiglu": reference.swiglu, "gpt_oss": reference.gpt_oss}
-RECIPES = {
-    "rowwise": g8.Recipe("rowwise"),
-    "blockwise": g8.Recipe("blockwise"),
-    "fast": g8.Recipe("rowwise", fast_accum=True),
-    "tensorwise": g8.Recipe("tensorwise"),
-    "mxfp8": g8.Recipe("mxfp8"),
-    "mxfp4": g8.Recipe("mxfp4"),
-}
+RECIPES = recipes("rowwise", "blockwise", "fast", "tensorwise", "mxfp8", "mxfp4")
 PEER_FORMATS = ("rowwise", "blockwise", "bf16", "mxfp4")
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, expert ids and routing weights, to the layer's result
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    experts: int
-    top_k: int
-    hidden: int
-    intermediate: int
-    activation: Any = "swiglu"  # a name that g8.moe takes
+# The peers that can run on a layer at so many tokens, and why each other one cannot.
+Field = Callable[[Layer, int], tuple[list[Contender], dict[str, str]]]
 
 
 LAYERS = {
@@ -61,9 +45,8 @@ class Weights:
     @cached_property
     def plain(self) -> list[Tensor]:
         """Up and down."""
-        G, H, inner = self.layer.experts, self.layer.hidden, self.layer.intermediate
         with self.device:
-            return [reference.random_values(G, N, K, std=K**-0.5) for N, K in ((2 * inner, H), (H, inner))]
+            return reference.random_weights(self.layer.experts, self.layer.hidden, self.layer.intermediate)
 
     def quantized(self, recipe: Any) -> list[g8.QuantizedTensor]:
         if recipe not in self._quantized:
@@ -88,7 +71,7 @@ class Batch:
         layer = self.weights.layer
         for call, ids in enumerate(self.ids):
             generator = torch.Generator().manual_seed(call)
-            loads = skewed_loads(layer.experts, call, generator) if routing == "skewed" else torch.ones(layer.experts)
+            loads = expert_loads(routing, layer.experts, call, generator)
             ids.copy_(loads.expand(len(ids), -1).multinomial(layer.top_k, generator=generator))
 
     def inputs(self, call: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,24 +82,14 @@ class Batch:
         return reference.layer_result(self.x, up, down, self.ids[call], self.scores[call], activation)
 
 
-@dataclass(frozen=True)
-class Contender:
-    """`name` is the library and the weights' format, joined by "_". Of one name's variants, the fastest counts."""
+def format_of(name: str) -> str:
+    """A contender's name is its library and its weights' format, joined by "_"."""
+    return name.partition("_")[2]
 
-    name: str
-    build: Callable[[Weights], Forward]
-    variant: str = ""
 
-    @property
-    def weight_format(self) -> str:
-        return self.name.partition("_")[2]
-
-    @property
-    def max_error(self) -> float:
-        return reference.MXFP4_LAYER_ERROR if self.weight_format == "mxfp4" else reference.LAYER_ERROR
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.variant})" if self.variant else self.name
+def contender(name: str, build: Callable[[Weights], Forward], variant: str = "") -> Contender[Forward]:
+    max_error = MXFP4_LAYER_ERROR if format_of(name) == "mxfp4" else LAYER_ERROR
+    return Contender(name, build, max_error, name.startswith("ours"), variant)
 
 
 def _ours(recipe: g8.Recipe, weights: Weights) -> Forward:
@@ -124,5 +97,5 @@ def _ours(recipe: g8.Recipe, weights: Weights) -> Forward:
     return lambda x, ids, scores: g8.moe(x, up, down, ids, scores, activation=activation, recipe=recipe)
 
 
-def our_contenders(recipes: list[str]) -> list[Contender]:
-    return [Contender(f"ours_{name}", partial(_ours, RECIPES[name])) for name in recipes]
+def our_contenders(names: list[str]) -> list[Contender[Forward]]:
+    return [contender(f"ours_{name}", partial(_ours, RECIPES[name])) for name in names]

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,6 @@ from torchtitan.train import Trainer
 CONVERTER = ["--job.custom_config_module", "grouped_fp8.torchtitan", "--model.converters", "grouped_fp8"]
 
 _job_numbers = itertools.count()
-
-
-def join_ranks(backend: str, folder: Path, rank: int = 0, ranks: int = 1) -> None:
-    """The ranks meet through a file, and talk over the loopback interface."""
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
-    torch.distributed.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=ranks)
 
 
 def _batches(vocabulary: int, dp_rank: int, job_config: Any) -> Iterator[tuple[dict[str, Tensor], Tensor]]:

@@ -1,6 +1,7 @@
 """Our own contenders, and BF16 as torchtitan writes it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,19 +10,14 @@ from torch.nn.functional import silu
 
 import grouped_fp8 as g8
 
+from ..harness import Contender, recipes
 from .layers import Batch, Outcome
 
-RECIPES = {
-    "rowwise": g8.Recipe("rowwise"),
-    "cached": g8.Recipe("rowwise"),  # with a WeightCache that is already filled
-    "blockwise": g8.Recipe("blockwise"),
-    "folded": g8.Recipe("mxfp8", fold=True),
-    "compiled": g8.Recipe("rowwise"),  # under torch.compile
-    "tensorwise": g8.Recipe("tensorwise"),
-    "mxfp8": g8.Recipe("mxfp8"),
-    "fast": g8.Recipe("rowwise", fast_accum=True),
-}
+OURS = recipes("rowwise", "blockwise", "folded", "tensorwise", "mxfp8", "fast")
+OURS |= dict.fromkeys(("cached", "compiled"), OURS["rowwise"])  # with a filled WeightCache; under torch.compile
 PEERS = ("sonic", "bf16")
+# Of the result and of each gradient, against the reference's. FP8 itself costs 0.06 to 0.08.
+_BF16_ERROR, _FP8_ERROR = 0.02, 0.1
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -34,10 +30,8 @@ def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-class Contender:
+class Trainable:
     """A layer on one batch. It holds the up weights in the form that it prefers."""
-
-    max_error = 0.02  # of the result and of each gradient, against the reference's
 
     def __init__(self, batch: Batch, ups: list[Tensor]) -> None:
         self.batch, self.ups = batch, [up.detach().requires_grad_() for up in ups]
@@ -62,13 +56,11 @@ class Contender:
         return Outcome(result.detach(), x, self.joined(ups), down, scores)
 
 
-class Ours(Contender):
-    max_error = 0.1  # FP8 itself costs 0.06 to 0.08
-
+class Ours(Trainable):
     def __init__(self, batch: Batch, name: str) -> None:
         super().__init__(batch, [batch.up])
         self.moe = _compile(g8.moe) if name == "compiled" else g8.moe
-        self.options: dict[str, Any] = {"recipe": RECIPES[name]}
+        self.options: dict[str, Any] = {"recipe": OURS[name]}
         if name == "cached":
             self.options["cache"] = g8.WeightCache()
 
@@ -88,7 +80,7 @@ def bf16_layer(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, s
     return (scores.unsqueeze(2) * by_pick.float()).sum(1).to(x.dtype)
 
 
-class Bf16(Contender):
+class Bf16(Trainable):
     def __init__(self, batch: Batch, compiled: bool = True) -> None:
         super().__init__(batch, [half.contiguous() for half in batch.up.chunk(2, 1)])
         self.layer = _compile(bf16_layer) if compiled else bf16_layer
@@ -98,9 +90,14 @@ class Bf16(Contender):
         return self.layer(batch.x, gate, up, batch.down, batch.ids, batch.scores)
 
 
-def build(name: str, batch: Batch) -> Contender:
-    if name == "sonic":
-        from .sonic import Sonic
+def _sonic(batch: Batch) -> Trainable:
+    from .sonic import Sonic
 
-        return Sonic(batch)
-    return Bf16(batch) if name == "bf16" else Ours(batch, name)
+    return Sonic(batch)
+
+
+CONTENDERS: dict[str, Contender[Trainable]] = {
+    "sonic": Contender("sonic", _sonic, _BF16_ERROR, module="sonicmoe"),
+    "bf16": Contender("bf16", Bf16, _BF16_ERROR),
+    **{name: Contender(name, partial(Ours, name=name), _FP8_ERROR, is_ours=True) for name in OURS},
+}

@@ -1,44 +1,25 @@
 """The layers that are raced, their inputs, and the results that every contender must give."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..problems import skewed_loads
-
-ROUTINGS = ("uniform", "skewed")
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    tokens: int
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    suite: str = "other"
-
-    @property
-    def input_and_preactivation_bytes(self) -> int:
-        """In BF16. It is the least that a BF16 layer can keep for backward, unless it repeats a GEMM."""
-        return 2 * self.tokens * (self.hidden + 2 * self.top_k * self.intermediate)
-
+from ..harness import Layer
+from ..problems import expert_loads
 
 LAYERS = {
     layer.name: layer
     for layer in (
-        Layer("qwen3-30b", 16384, 2048, 768, 128, 8, "main"),
-        Layer("olmoe", 32768, 2048, 1024, 64, 8, "main"),
-        Layer("sonic-7b", 24576, 1536, 256, 128, 8, "main"),
-        Layer("mixtral", 8192, 4096, 14336, 8, 2, "main"),
-        Layer("deepseek-v3-ep32", 32768, 7168, 2048, 8, 1, "main"),
-        Layer("deepseek-v2-lite", 16384, 2048, 1408, 64, 6),
-        Layer("gpt-oss-20b", 8192, 2880, 2880, 32, 4),  # its sizes, with SwiGLU and no bias
-        Layer("granite-1b", 16384, 1024, 512, 32, 8),
+        Layer("qwen3-30b", 128, 8, 2048, 768, tokens=16384, suite="main"),
+        Layer("olmoe", 64, 8, 2048, 1024, tokens=32768, suite="main"),
+        Layer("sonic-7b", 128, 8, 1536, 256, tokens=24576, suite="main"),
+        Layer("mixtral", 8, 2, 4096, 14336, tokens=8192, suite="main"),
+        Layer("deepseek-v3-ep32", 8, 1, 7168, 2048, tokens=32768, suite="main"),
+        Layer("deepseek-v2-lite", 64, 6, 2048, 1408, tokens=16384),
+        Layer("gpt-oss-20b", 32, 4, 2880, 2880, tokens=8192),  # its sizes, with SwiGLU and no bias
+        Layer("granite-1b", 32, 8, 1024, 512, tokens=16384),
     )
 }
 
@@ -62,17 +43,14 @@ class Batch:
         torch.manual_seed(0)
         with torch.device(device):
             self.x, self.dy = reference.random_values(T, H).requires_grad_(), reference.random_values(T, H)
-            self.up = reference.random_values(G, 2 * inner, H, std=H**-0.5).requires_grad_()
-            self.down = reference.random_values(G, H, inner, std=inner**-0.5).requires_grad_()
+            self.up, self.down = (weight.requires_grad_() for weight in reference.random_weights(G, H, inner))
             self.scores = torch.rand(T, layer.top_k).div(layer.top_k).requires_grad_()
         self.route("uniform")
 
     def route(self, routing: str) -> None:
         """Draws new picks. Every run draws the same ones."""
         layer, device = self.layer, self.x.device
-        loads = torch.ones(layer.experts)
-        if routing == "skewed":
-            loads = skewed_loads(layer.experts, 0, torch.Generator().manual_seed(0))
+        loads = expert_loads(routing, layer.experts, 0, torch.Generator().manual_seed(0))
         generator = torch.Generator(device).manual_seed(0)
         self.ids = loads.to(device).expand(layer.tokens, -1).multinomial(layer.top_k, generator=generator)
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from .contenders import Contender
+from .contenders import Trainable
 from .layers import Batch, Layer
 
 os.environ.setdefault("QUACK_CACHE_AUTOTUNING", "1")  # a second race on this machine need not tune again
@@ -33,7 +33,7 @@ token_gather_sum_kernel.configs = [
 token_gather_sum_kernel.do_bench = partial(do_bench, warmup=5, rep=25)  # as for its GEMMs
 
 
-class Sonic(Contender):
+class Sonic(Trainable):
     """The steps of `moe_TC_softmax_topk_layer` that follow its router, with gate and up rows interleaved."""
 
     def __init__(self, batch: Batch) -> None:
@@ -75,7 +75,7 @@ def _step_with_tiles(layer: Layer, is_wanted: Callable[[], bool]) -> None:
 def compile_gemms(share: int, shares: int) -> None:
     """One process's share of the GEMM kernels that the tuner will try. They are the same for every layer."""
     turns = itertools.cycle(range(shares))
-    _step_with_tiles(Layer("small", 1024, 512, 256, 8, 2), lambda: next(turns) == share)
+    _step_with_tiles(Layer("small", 8, 2, 512, 256, tokens=1024), lambda: next(turns) == share)
 
 
 def compile_other_kernels(layer: Layer) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from .contenders import build
+from .contenders import CONTENDERS
 from .layers import Batch, Layer
 
 _PROCESSES_PER_LAYER = 4  # torch.compile runs a layer at full size, in up to 12 GB, so few processes do that at once
@@ -19,7 +19,7 @@ _PROCESSES_PER_LAYER = 4  # torch.compile runs a layer at full size, in up to 12
 def _compile_graphs(layers: list[Layer], names: list[str]) -> None:
     for layer in layers:
         for name in names:
-            build(name, Batch(layer)).step()
+            CONTENDERS[name].build(Batch(layer)).step()
             torch.cuda.empty_cache()
 
 

@@ -15,7 +15,8 @@ from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_
 from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 from vllm.model_executor.layers.quantization.utils.humming.activation import get_humming_activation
 
-from ..layers import Contender, Forward, Layer, Weights
+from ...harness import Contender
+from ..layers import Forward, Layer, Weights, contender
 from .vllm_layers import ACTIVATIONS, formats
 
 _FP8, _MXFP4 = {"dtype": "float8e4m3"}, {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
@@ -114,9 +115,9 @@ def _build(mode: str, gemm_type: str, tokens: int, weights: Weights) -> Forward:
     return partial(_FORMS[gemm_type], weights.layer, up, down)
 
 
-def contenders(layer: Layer, tokens: int) -> Iterator[Contender]:
+def contenders(layer: Layer, tokens: int) -> Iterator[Contender[Forward]]:
     for weight_format in (*formats(layer), "mxfp4"):
         for gemm_type in _FORMS if tokens >= _GROUPED_MIN_TOKENS else ["indexed"]:
-            yield Contender(f"humming_{weight_format}", partial(_build, weight_format, gemm_type, tokens), gemm_type)
+            yield contender(f"humming_{weight_format}", partial(_build, weight_format, gemm_type, tokens), gemm_type)
     if tokens <= _BF16_MAX_TOKENS:
-        yield Contender("humming_mxfp4", partial(_build, "mxfp4_bf16", "indexed", tokens), "indexed, BF16 activations")
+        yield contender("humming_mxfp4", partial(_build, "mxfp4_bf16", "indexed", tokens), "indexed, BF16 activations")

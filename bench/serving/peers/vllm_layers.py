@@ -16,7 +16,8 @@ from vllm.model_executor.layers.fused_moe.experts import cutlass_moe, deep_gemm_
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.v1.worker import workspace
 
-from ..layers import Contender, Forward, Layer, Weights
+from ...harness import Contender
+from ..layers import Forward, Layer, Weights, contender
 
 ACTIVATIONS = {"swiglu": MoEActivation.SILU, "gpt_oss": MoEActivation.SWIGLUOAI}
 
@@ -118,7 +119,7 @@ def _build(
     return forward
 
 
-def contenders(layer: Layer, tokens: int) -> Iterator[Contender]:
+def contenders(layer: Layer, tokens: int) -> Iterator[Contender[Forward]]:
     for weight_format in [*formats(layer), "bf16"]:
         settings: dict[str, Callable[[], AbstractContextManager]] = {"as shipped": nullcontext, "H200": _h200_tuning}
         for tile in _TILES[min(most for most in _TILES if tokens <= most)] if weight_format != "bf16" else []:
@@ -126,8 +127,8 @@ def contenders(layer: Layer, tokens: int) -> Iterator[Contender]:
             settings[" ".join(map(str, tile))] = partial(_forced_tile, tile)
         for variant, setting in settings.items():
             build = partial(_build, triton_moe.TritonExperts, weight_format, tokens, setting)
-            yield Contender(f"triton_{weight_format}", build, variant)
-    yield Contender("cutlass_rowwise", partial(_build, cutlass_moe.CutlassExpertsFp8, "rowwise", tokens, nullcontext))
+            yield contender(f"triton_{weight_format}", build, variant)
+    yield contender("cutlass_rowwise", partial(_build, cutlass_moe.CutlassExpertsFp8, "rowwise", tokens, nullcontext))
     if "blockwise" in formats(layer) and tokens >= _DEEPGEMM_MIN_TOKENS:
         build = partial(_build, deep_gemm_moe.DeepGemmExperts, "blockwise", tokens, nullcontext)
-        yield Contender("deepgemm_blockwise", build)
+        yield contender("deepgemm_blockwise", build)

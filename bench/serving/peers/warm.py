@@ -1,20 +1,17 @@
 """Fills the peers' compilation caches from many processes, and learns which peers run here."""
 
-import gc
 import multiprocessing
 import queue
 import sys
 import time
-import traceback
 from collections.abc import Collection, Iterable
 from itertools import product
 from typing import Any
 
 import torch
 
-from ..layers import PEER_FORMATS, Batch, Contender, Layer, Weights
-
-Key = tuple[str, int, str]  # the layer, the tokens and the contender with its variant
+from ...harness import Contender, failure, free_memory, worker_count
+from ..layers import PEER_FORMATS, Batch, Field, Layer, Weights, format_of
 
 # Slowest to compile first, so that no worker is left with a long task at the end.
 _NAMES = (
@@ -27,7 +24,7 @@ def contenders(layer: Layer, tokens: int, formats: Collection[str] = PEER_FORMAT
     from . import humming_layers, vllm_layers  # slow, so the workers are started first
 
     peers = [*vllm_layers.contenders(layer, tokens), *humming_layers.contenders(layer, tokens)]
-    return [peer for peer in peers if peer.weight_format in formats]
+    return [peer for peer in peers if format_of(peer.name) in formats]
 
 
 def _run_once(layer: Layer, name: str, sizes: Iterable[int], outcomes: Any) -> None:
@@ -41,8 +38,8 @@ def _run_once(layer: Layer, name: str, sizes: Iterable[int], outcomes: Any) -> N
                 torch.cuda.synchronize()
                 outcomes.put((key, None))
             except Exception as error:
-                print(*key, traceback.format_exc(limit=-4), file=sys.stderr)
-                outcomes.put((key, f"{type(error).__name__}: {error}"))
+                print(*key, file=sys.stderr)
+                outcomes.put((key, failure(error)))
                 torch.cuda.synchronize()  # raises if the context is lost, which leaves the tasks to other workers
         torch.cuda.empty_cache()
 
@@ -54,28 +51,25 @@ def _work(tasks: Any, outcomes: Any) -> None:
     for name, layer, sizes in iter(tasks.get, None):
         with session(torch.device("cuda", torch.cuda.current_device())):
             _run_once(layer, name, sizes, outcomes)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
 
-def warm(
-    layers: list[Layer], sizes: list[int], formats: Collection[str], processes: int, seconds: float
-) -> dict[Key, str | None]:
-    """For each peer that was reached in time, None if it ran and otherwise its error."""
-    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
+def warm(layers: list[Layer], sizes: list[int], formats: Collection[str], seconds: float) -> Field:
+    """Runs each peer once, in other processes, for at most `seconds` in all."""
+    context, start, processes = multiprocessing.get_context("spawn"), time.monotonic(), worker_count()
     tasks, outcomes = context.Queue(), context.Queue()
-    names = [name for name in _NAMES if name.partition("_")[2] in formats]
+    names = [name for name in _NAMES if format_of(name) in formats]
     # With few peers, each size is a task of its own, so that every worker has some.
     shares = [sizes] if len(names) * len(layers) >= processes else [[tokens] for tokens in sizes]
     for task in [*product(names, layers, shares), *[None] * processes]:
         tasks.put(task)
     workers = [context.Process(target=_work, args=(tasks, outcomes)) for _ in range(processes)]
-    found: dict[Key, str | None] = {}
+    found: dict[tuple[str, int, str], str | None] = {}  # by layer, tokens and peer: the error, if there was one
     try:
         for worker in workers:
             worker.start()
         total = sum(len(contenders(layer, tokens, formats)) for layer in layers for tokens in sizes)
-        while len(found) < total and time.monotonic() < deadline:
+        while len(found) < total and time.monotonic() < start + seconds:
             is_done = not any(worker.is_alive() for worker in workers)
             try:
                 found.update([outcomes.get(timeout=0.2)])
@@ -86,4 +80,12 @@ def warm(
         for worker in filter(lambda worker: worker.is_alive(), workers):
             worker.kill()
             worker.join()
-    return found
+    ran = sum(error is None for error in found.values())
+    print(f"{ran} of the peers' {len(found)} first calls ran, in {time.monotonic() - start:.0f} s", file=sys.stderr)
+
+    def field(layer: Layer, tokens: int) -> tuple[list[Contender], dict[str, str]]:
+        late = "not compiled within --warm-seconds, or its process died"
+        errors = {peer: found.get((layer.name, tokens, str(peer)), late) for peer in contenders(layer, tokens, formats)}
+        return [peer for peer in errors if not errors[peer]], {str(peer): why for peer, why in errors.items() if why}
+
+    return field

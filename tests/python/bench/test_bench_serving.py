@@ -1,26 +1,24 @@
 """The serving race, apart from its peers."""
 
-import argparse
 import json
 import subprocess
 import sys
 
 import pytest
+from bench.harness import Kernel, Layer, check
 from bench.problems import HERE
-from bench.reference import check
-from bench.serving import report
-from bench.serving.__main__ import parse_layer
 from bench.serving.layers import RECIPES, Batch, Weights, our_contenders
 from bench.serving.measure import kernel_times
+from bench.serving.report import REPORT
 
 
 def run(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=HERE.parent, capture_output=True, text=True, timeout=200)
 
 
-@pytest.mark.parametrize("layer", ["a=8,2,128,64", "b=4,3,96,160,gpt_oss"])
+@pytest.mark.parametrize("layer", [Layer("a", 8, 2, 128, 64), Layer("b", 4, 3, 96, 160, "gpt_oss")])
 def test_our_layers_pass_the_check_only_with_their_own_routing(layer):
-    batch = Batch(Weights(parse_layer(layer), "cpu"), 20)
+    batch = Batch(Weights(layer, "cpu"), 20)
     uniform = batch.expected(1)
     batch.route("skewed")
     assert all(len(set(picks)) == len(picks) for picks in batch.ids[1].tolist())
@@ -31,15 +29,10 @@ def test_our_layers_pass_the_check_only_with_their_own_routing(layer):
             check(contender.name, result, uniform, contender.max_error)
 
 
-@pytest.mark.parametrize("text", ["qwen", "a=8,2,128", "a=8,0,128,64", "a=2,8,128,64", "a=8,2,128,64,relu"])
-def test_bad_layers(text):
-    with pytest.raises(argparse.ArgumentTypeError, match=text):
-        parse_layer(text)
-
-
 def test_kernel_times_survive_a_missed_first_event():
     names = ["void g8::(anonymous namespace)::route<4>(int)", "g8::sm90::gemm(g8::Params)", "combine"]
-    events = [(20.0 * call + end, name) for call in range(4) for end, name in zip((2, 13, 20), names, strict=True)]
+    ends = dict(zip(names, (2, 13, 20), strict=True))
+    events = [Kernel(20 * call, 20 * call + end, name) for call in range(4) for name, end in ends.items()]
     assert list(kernel_times(events[1:], 4)) == [("route", 2), ("gemm", 11), ("combine", 7)]
 
 
@@ -58,11 +51,11 @@ def test_report_takes_the_best_peer_of_each_format(tmp_path):
         row("a", ours_rowwise=10, triton_rowwise=50, humming_rowwise=40, triton_blockwise=5, ours_blockwise=10),
         row("b", ours_rowwise=10, cutlass_rowwise=10, ours_blockwise=10),
     ]
-    report.write({"gpu": "H100", "versions": {}, "serving": rows}, tmp_path / "race.json")
+    REPORT.write({"gpu": "H100", "versions": {}, "serving": rows}, tmp_path / "race.json")
     text = (tmp_path / "race.md").read_text()
     assert "| rowwise | rowwise | uniform | 2.00 | 2.00 | 1.00 (b, 1) |" in text
     assert "| blockwise | blockwise | uniform | 0.50 | 0.50 | 0.50 (a, 1) |" in text
-    assert "| x | a at 1, b at 1 | a / b |" in text and (tmp_path / "race.png").stat().st_size > 10_000
+    assert "| x | a, 1; b, 1 | a / b |" in text and (tmp_path / "race.png").stat().st_size > 10_000
 
 
 @pytest.mark.gpu

@@ -1,44 +1,39 @@
 """The race of a training layer, apart from SonicMoE."""
 
-import argparse
 import json
 import subprocess
 import sys
 from dataclasses import asdict
 
 import pytest
+from bench.harness import Kernel, Layer
 from bench.problems import HERE
-from bench.training_layer import measure, report
-from bench.training_layer.__main__ import parse_layer
-from bench.training_layer.contenders import RECIPES, Bf16, Ours
+from bench.training_layer import measure
+from bench.training_layer.contenders import CONTENDERS, OURS, Bf16
 from bench.training_layer.layers import Batch
-from bench.training_layer.measure import Kernel
+from bench.training_layer.report import REPORT
+
+SMALL = Layer("a", 4, 2, 128, 64, tokens=96)
 
 
-@pytest.mark.parametrize("name", ["bf16", *(name for name in RECIPES if name != "compiled")])
+@pytest.mark.parametrize("name", ["bf16", *(name for name in OURS if name != "compiled")])
 def test_a_contender_passes_the_check_only_with_its_own_routing(name):
-    batch = Batch(parse_layer("a=96,128,64,4,2"), "cpu")
+    batch = Batch(SMALL, "cpu")
     uniform = batch.expected()
     batch.route("skewed")
-    contender = Bf16(batch, compiled=False) if name == "bf16" else Ours(batch, name)
-    errors = measure.errors(name, contender, batch.expected())
+    layer = Bf16(batch, compiled=False) if name == "bf16" else CONTENDERS[name].build(batch)
+    errors = measure.errors(CONTENDERS[name], layer, batch.expected())
     assert list(errors) == ["result", "x", "up", "down", "scores"]
     assert (min(errors.values()) > 0.03) == (name != "bf16")
     with pytest.raises(RuntimeError, match="result is wrong"):
-        measure.errors(name, contender, uniform)
+        measure.errors(CONTENDERS[name], layer, uniform)
 
 
 def test_a_wrong_gradient_fails_the_check():
-    batch = Batch(parse_layer("a=96,128,64,4,2"), "cpu")
+    batch = Batch(SMALL, "cpu")
     expected = batch.expected()
     with pytest.raises(RuntimeError, match="bf16's down is wrong"):
-        measure.errors("bf16", Bf16(batch, compiled=False), expected._replace(down=expected.down * 1.05))
-
-
-@pytest.mark.parametrize("text", ["qwen", "a=64,128,64,8", "a=64,128,0,8,2", "a=64,128,64,2,8"])
-def test_bad_layers(text):
-    with pytest.raises(argparse.ArgumentTypeError, match=text):
-        parse_layer(text)
+        measure.errors(CONTENDERS["bf16"], Bf16(batch, compiled=False), expected._replace(down=expected.down * 1.05))
 
 
 def test_kernel_time_counts_overlaps_once_and_gaps_never():
@@ -56,15 +51,15 @@ def test_report(tmp_path):
         measured = {"kernel_ms": times, "wall_ms": times, "bytes": sizes, "errors": errors}
         return {"layer": layer, "routing": routing, "left_out": {"folded": "no | memory"}, **measured}
 
-    layers = [asdict(parse_layer(f"{name}=1024,512,128,8,2")) for name in "ab"]
+    layers = [asdict(Layer(name, 8, 2, 512, 128, tokens=1024)) for name in "ab"]
     steps = [row("a", "uniform", 1), row("a", "skewed", 3), row("b", "uniform", 4)]
     results = {"gpu": "card", "versions": {}, "layers": layers, "steps": steps, "kernels": {}}
-    report.write(results, tmp_path / "race.json")
+    REPORT.write(results, tmp_path / "race.json")
     text = (tmp_path / "race.md").read_text()
     assert "| rowwise | sonic | other | uniform | 2.00 | 1.00 (b) |" in text
     assert "| a | skewed | 4 (0.67x) | 6 (1.00x) | 3 (0.50x) |" in text
     assert "| b | uniform | 1 (0.50x) |" in text
-    assert "| folded | a | skewed | no / memory |" in text
+    assert "| folded | a, uniform; a, skewed; b, uniform | no / memory |" in text
     assert (tmp_path / "race.png").stat().st_size
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import titan_on_cpu  # noqa: F401
 import torch
-from bench.titan.job import Job, join_ranks
+from bench.harness import join_ranks
+from bench.titan.job import Job
 from torch.distributed.fsdp import FSDPModule
 
 STEPS = 8

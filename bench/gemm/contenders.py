@@ -1,6 +1,5 @@
 """Everything that races. Each contender turns a Call into a function to time, or None if it does not apply."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,8 @@ from torch import Tensor
 import grouped_fp8 as g8
 from grouped_fp8._tools.workload import Call
 
+from ..harness import GEMM_ERROR, Contender, recipes
+
 _DEEPGEMM_ROWS = 128
 
 
@@ -18,17 +19,6 @@ _DEEPGEMM_ROWS = 128
 class Runner:
     run: Callable[[], Tensor]
     stacked: Callable[[Tensor], Tensor] = lambda result: result  # the result as [M, N], for checking
-
-
-@dataclass(frozen=True)
-class Contender:
-    prepare: Callable[[Call], Runner | None]
-    package: str = "torch"
-    reads_all_weights: bool = False  # so that a few calls leave L2 cold, and more would only take time
-
-    @property
-    def installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
 
 
 def _ours(recipe: g8.Recipe, call: Call) -> Runner:
@@ -127,23 +117,20 @@ def _dequantize_then_bf16(call: Call) -> Runner:
     return Runner(lambda: torch._grouped_mm(dequantize_mx(x), dequantize_mx(w).mT, call.offs))
 
 
-OUR_RECIPES = {
-    "ours_precise": g8.Recipe("rowwise"),
-    "ours_fast": g8.Recipe("rowwise", fast_accum=True),
-    "ours_blockwise": g8.Recipe("blockwise"),
-    "ours_mxfp8": g8.Recipe("mxfp8"),
-    "ours_folded": g8.Recipe("mxfp8", fold=True),
-    "ours_folded_fast": g8.Recipe("mxfp8", fold=True, fast_accum=True),
-}
+_OURS = {"precise": g8.Recipe("rowwise"), **recipes("fast", "blockwise", "mxfp8", "folded", "folded_fast")}
 
-CONTENDERS = {
-    **{name: Contender(partial(_ours, recipe)) for name, recipe in OUR_RECIPES.items()},
-    "torch_bf16": Contender(_torch_bf16),
-    "torch_precise": Contender(partial(_torch_fp8, False)),
-    "torch_fast": Contender(partial(_torch_fp8, True)),
-    "mslk": Contender(_mslk, "mslk"),
-    "deepgemm": Contender(_deepgemm_contiguous, "deep_gemm"),
-    "deepgemm_masked": Contender(_deepgemm_masked, "deep_gemm"),
-    "torchao_mxfp8": Contender(_torchao_mx, "torchao", reads_all_weights=True),
-    "dequantize_bf16": Contender(_dequantize_then_bf16, "triton", reads_all_weights=True),
+CONTENDERS: dict[str, Contender[Runner | None]] = {
+    contender.name: contender
+    for contender in (
+        *(Contender(f"ours_{name}", partial(_ours, each), GEMM_ERROR, is_ours=True) for name, each in _OURS.items()),
+        Contender("torch_bf16", _torch_bf16, GEMM_ERROR),
+        Contender("torch_precise", partial(_torch_fp8, False), GEMM_ERROR),
+        Contender("torch_fast", partial(_torch_fp8, True), GEMM_ERROR),
+        Contender("mslk", _mslk, GEMM_ERROR, module="mslk"),
+        Contender("deepgemm", _deepgemm_contiguous, GEMM_ERROR, module="deep_gemm"),
+        Contender("deepgemm_masked", _deepgemm_masked, GEMM_ERROR, module="deep_gemm"),
+        Contender("torchao_mxfp8", _torchao_mx, GEMM_ERROR, module="torchao"),
+        Contender("dequantize_bf16", _dequantize_then_bf16, GEMM_ERROR, module="triton"),
+    )
 }
+READ_ALL_WEIGHTS = ("torchao_mxfp8", "dequantize_bf16")  # so a few calls leave L2 cold, and more would only take time

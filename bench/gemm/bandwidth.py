@@ -8,8 +8,9 @@ from torch import Tensor
 
 import grouped_fp8 as g8
 from grouped_fp8._tools.shapes import Shape
-from grouped_fp8._tools.timing import Graph, race
 from grouped_fp8._tools.workload import random_routing
+
+from ..harness import Graph, race
 
 SIZES = ((16384, 5120), (65536, 1536))
 _INPUTS = 4  # rotated, so that L2 is cold

@@ -1,0 +1,1 @@
+"""The race of single grouped GEMMs, which `python -m bench` runs."""
