@@ -10,14 +10,14 @@ import torch
 
 from ..harness import Contender, Parser, Row, free_memory, is_installed, new_record, positive, save
 from ..problems import ROUTINGS
-from .layers import LAYERS, PEER_FORMATS, RECIPES, TOKENS, Batch, Field, Weights, our_contenders
+from .layers import LAYERS, MAIN_LAYERS, PEER_FORMATS, RECIPES, TOKENS, Batch, Field, Weights, our_contenders
 from .measure import Heat, host_time, profile
 from .report import RACES, REPORT
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = Parser("bench.serving", __doc__, output="-serving.json")
-    parser.add_layers(LAYERS, "G,TOP_K,H,I", "gpt_oss", default=list(LAYERS.values()))
+    parser.add_layers(LAYERS, "G,TOP_K,H,I", "gpt_oss", default=MAIN_LAYERS)
     parser.add_argument("--tokens", nargs="+", type=positive, default=list(TOKENS), help="default: %(default)s")
     parser.add_names("--routing", ROUTINGS)
     parser.add_names("--recipes", RECIPES, default=["rowwise", "blockwise"], help="ours; default: %(default)s")

@@ -15,23 +15,20 @@ from ..problems import expert_loads
 
 TOKENS = (1, 4, 16, 128, 1024, 8192)
 ACTIVATIONS = {"swiglu": reference.swiglu, "gpt_oss": reference.gpt_oss}
-RECIPES = recipes("rowwise", "blockwise", "fast", "tensorwise", "mxfp8", "mxfp4")
-PEER_FORMATS = ("rowwise", "blockwise", "bf16", "mxfp4")
+RECIPES = recipes("rowwise", "blockwise", "fast", "tensorwise", "mxfp8", "folded", "mxfp4")
+PEER_FORMATS = ("rowwise", "blockwise", "bf16", "mxfp8", "mxfp4")
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, expert ids and routing weights, to the layer's result
 # The peers that can run on a layer at so many tokens, and why each other one cannot.
 Field = Callable[[Layer, int], tuple[list[Contender], dict[str, str]]]
 
-
-LAYERS = {
-    layer.name: layer
-    for layer in (
-        Layer("qwen3-30b", 128, 8, 2048, 768),
-        Layer("deepseek-v3-tp8", 256, 8, 7168, 256),
-        Layer("mixtral-tp2", 8, 2, 4096, 7168),
-        Layer("gpt-oss-20b", 32, 4, 2880, 2880, "gpt_oss"),
-    )
-}
+MAIN_LAYERS = (
+    Layer("qwen3-30b", 128, 8, 2048, 768),
+    Layer("deepseek-v3-tp8", 256, 8, 7168, 256),
+    Layer("mixtral-tp2", 8, 2, 4096, 7168),
+    Layer("gpt-oss-20b", 32, 4, 2880, 2880, "gpt_oss"),
+)
+LAYERS = {layer.name: layer for layer in (*MAIN_LAYERS, Layer("minimax-m3-tp8", 128, 4, 6144, 384))}
 
 
 class Weights:
@@ -48,9 +45,11 @@ class Weights:
         with self.device:
             return reference.random_weights(self.layer.experts, self.layer.hidden, self.layer.intermediate)
 
-    def quantized(self, recipe: Any) -> list[g8.QuantizedTensor]:
+    def quantized(self, recipe: str) -> list[g8.QuantizedTensor]:
+        """`recipe` is a recipe's name, or "folded"."""
         if recipe not in self._quantized:
-            self._quantized[recipe] = [g8.quantize_weight(weight, recipe) for weight in self.plain]
+            quantized = (g8.quantize_weight(weight, RECIPES[recipe].name) for weight in self.plain)
+            self._quantized[recipe] = [weight.fold() if RECIPES[recipe].fold else weight for weight in quantized]
         return self._quantized[recipe]
 
 
@@ -93,7 +92,7 @@ def contender(name: str, build: Callable[[Weights], Forward], variant: str = "")
 
 
 def _ours(recipe: g8.Recipe, weights: Weights) -> Forward:
-    (up, down), activation = weights.quantized(recipe.name), weights.layer.activation
+    (up, down), activation = weights.quantized("folded" if recipe.fold else recipe.name), weights.layer.activation
     return lambda x, ids, scores: g8.moe(x, up, down, ids, scores, activation=activation, recipe=recipe)
 
 

@@ -14,6 +14,8 @@ RACES = (
     ("blockwise", "blockwise"),
     ("fast", "rowwise"),
     ("rowwise", "bf16"),
+    ("mxfp8", "mxfp8"),
+    ("folded", "mxfp8"),
     ("mxfp4", "mxfp4"),
 )
 _LIBRARIES = {

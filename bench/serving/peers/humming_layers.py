@@ -19,15 +19,18 @@ from ...harness import Contender
 from ..layers import Forward, Layer, Weights, contender
 from .vllm_layers import ACTIVATIONS, formats
 
-_FP8, _MXFP4 = {"dtype": "float8e4m3"}, {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+_FP8, _MX_SCALES = {"dtype": "float8e4m3"}, {"group_size": 32, "scale_dtype": "float8e8m0"}
+_MXFP8, _MXFP4 = _FP8 | _MX_SCALES, {"dtype": "float4e2m1"} | _MX_SCALES
 # The formats of the weights, and of the activations.
 _MODES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "rowwise": (_FP8, _FP8),
     "blockwise": (_FP8 | {"group_size": 128, "group_size_n": 128}, _FP8 | {"group_size": 128}),
+    "mxfp8": (_MXFP8, _FP8),
+    "mxfp8_bf16": (_MXFP8, {}),
     "mxfp4": (_MXFP4, _FP8),
     "mxfp4_bf16": (_MXFP4, {}),
 }
-_BF16_MAX_TOKENS = 1024  # beyond that, BF16 tensor cores are the limit
+_MXFP4_BF16_MAX_TOKENS = 1024  # beyond that, BF16 tensor cores are the limit
 _GROUPED_MIN_TOKENS = 1024  # sorting the rows pays only at prefill
 
 
@@ -116,8 +119,11 @@ def _build(mode: str, gemm_type: str, tokens: int, weights: Weights) -> Forward:
 
 
 def contenders(layer: Layer, tokens: int) -> Iterator[Contender[Forward]]:
-    for weight_format in (*formats(layer), "mxfp4"):
-        for gemm_type in _FORMS if tokens >= _GROUPED_MIN_TOKENS else ["indexed"]:
-            yield contender(f"humming_{weight_format}", partial(_build, weight_format, gemm_type, tokens), gemm_type)
-    if tokens <= _BF16_MAX_TOKENS:
-        yield contender("humming_mxfp4", partial(_build, "mxfp4_bf16", "indexed", tokens), "indexed, BF16 activations")
+    for mode in (*formats(layer), "mxfp8", "mxfp8_bf16", "mxfp4", "mxfp4_bf16"):
+        weight_format, _, in_bf16 = mode.partition("_")
+        gemm_types = list(_FORMS) if tokens >= _GROUPED_MIN_TOKENS else ["indexed"]
+        if mode == "mxfp4_bf16":
+            gemm_types = ["indexed"] if tokens <= _MXFP4_BF16_MAX_TOKENS else []
+        for gemm_type in gemm_types:
+            variant = f"{gemm_type}, BF16 activations" if in_bf16 else gemm_type
+            yield contender(f"humming_{weight_format}", partial(_build, mode, gemm_type, tokens), variant)

@@ -15,9 +15,10 @@ from ..layers import PEER_FORMATS, Batch, Field, Layer, Weights, format_of
 
 # Slowest to compile first, so that no worker is left with a long task at the end.
 _NAMES = (
-    *("triton_blockwise", "triton_rowwise", "humming_mxfp4", "humming_blockwise", "humming_rowwise"),
-    *("deepgemm_blockwise", "cutlass_rowwise", "triton_bf16"),
+    *("triton_blockwise", "triton_rowwise", "humming_mxfp8", "humming_mxfp4", "humming_blockwise"),
+    *("humming_rowwise", "deepgemm_blockwise", "cutlass_rowwise", "triton_bf16"),
 )
+_MAX_MXFP8_WORKERS = 8  # each may hold a layer in BF16 and in both of Humming's forms, in about 8 GB
 
 
 def contenders(layer: Layer, tokens: int, formats: Collection[str] = PEER_FORMATS) -> list[Contender]:
@@ -61,6 +62,8 @@ def warm(layers: list[Layer], sizes: list[int], formats: Collection[str], second
     names = [name for name in _NAMES if format_of(name) in formats]
     # With few peers, each size is a task of its own, so that every worker has some.
     shares = [sizes] if len(names) * len(layers) >= processes else [[tokens] for tokens in sizes]
+    if "mxfp8" in formats and len(shares) > 1:
+        processes = min(processes, _MAX_MXFP8_WORKERS)
     for task in [*product(names, layers, shares), *[None] * processes]:
         tasks.put(task)
     workers = [context.Process(target=_work, args=(tasks, outcomes)) for _ in range(processes)]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from bench.harness import Kernel, Layer, check
 from bench.problems import HERE
 from bench.serving.layers import RECIPES, Batch, Weights, our_contenders
@@ -29,6 +30,13 @@ def test_our_layers_pass_the_check_only_with_their_own_routing(layer):
             check(contender.name, result, uniform, contender.max_error)
 
 
+def test_folded_weights_are_the_mxfp8_weights_folded_before_the_race():
+    weights = Weights(Layer("a", 8, 2, 128, 64), "cpu")
+    for exact, folded in zip(weights.quantized("mxfp8"), weights.quantized("folded"), strict=True):
+        assert (exact.recipe.name, folded.recipe.name) == ("mxfp8", "rowwise")
+        torch.testing.assert_close(folded.dequantize(), exact.dequantize(), rtol=0, atol=1e-5)
+
+
 def test_kernel_times_survive_a_missed_first_event():
     names = ["void g8::(anonymous namespace)::route<4>(int)", "g8::sm90::gemm(g8::Params)", "combine"]
     ends = dict(zip(names, (2, 13, 20), strict=True))
@@ -50,12 +58,15 @@ def test_report_takes_the_best_peer_of_each_format(tmp_path):
     rows = [
         row("a", ours_rowwise=10, triton_rowwise=50, humming_rowwise=40, triton_blockwise=5, ours_blockwise=10),
         row("b", ours_rowwise=10, cutlass_rowwise=10, ours_blockwise=10),
+        row("c", ours_mxfp8=20, ours_folded=10, humming_mxfp8=30, humming_mxfp4=5),
     ]
     REPORT.write({"gpu": "H100", "versions": {}, "serving": rows}, tmp_path / "race.json")
     text = (tmp_path / "race.md").read_text()
     assert "| rowwise | rowwise | uniform | 2.00 | 2.00 | 1.00 (b, 1) |" in text
     assert "| blockwise | blockwise | uniform | 0.50 | 0.50 | 0.50 (a, 1) |" in text
-    assert "| x | a, 1; b, 1 | a / b |" in text and (tmp_path / "race.png").stat().st_size > 10_000
+    assert "| mxfp8 | mxfp8 | uniform | 1.50 | 1.50 | 1.50 (c, 1) |" in text
+    assert "| folded | mxfp8 | uniform | 3.00 | 3.00 | 3.00 (c, 1) |" in text
+    assert "| x | a, 1; b, 1; c, 1 | a / b |" in text and (tmp_path / "race.png").stat().st_size > 10_000
 
 
 @pytest.mark.gpu
