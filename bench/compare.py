@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .gemm.report import PLACE
-from .harness import Parser, Record, load, table
+from .harness import Parser, Record, document, load, table
 
 Key = tuple[str, str, str]  # the contender, the suite and the problem
 
@@ -42,14 +42,13 @@ def compare(before: Record, after: Record, percent: float) -> str:
         for key, values in sorted(suites.items(), key=lambda item: item[0][0])
     )
     rows = ([*key, f"{old[key]:.1f}", f"{new[key]:.1f}", f"{ratios[key]:.3f}"] for key in changed)
-    parts = [
+    return document(
         f"{len(changed)} of {len(ratios)} rows are more than {percent:g}% apart. Over 1, B is slower.",
         table(["contender", "suite", "problem", "A, us", "B, us", "B / A"], rows),
         table(["contender", "suite", "geometric mean", "best", "worst"], means),
         f"All rows: {statistics.geometric_mean(ratios.values()):.3f}. "
         f"Only in A: {len(old) - len(ratios)}. Only in B: {len(new) - len(ratios)}.",
-    ]
-    return "\n\n".join(parts)
+    )
 
 
 def main() -> None:

@@ -96,11 +96,8 @@ class Races:
                 f"different backends must reach {_MIN_CORRELATION}"
             )
         self._say(f"{case} has started")
-        turns = {
-            (load, role): partial(engine.tokens_per_second, LOADS[load], arguments.patience)
-            for load in arguments.loads
-            for role, engine in pair.items()
-        }
+        timers = {role: partial(engine.tokens_per_second, patience=arguments.patience) for role, engine in pair.items()}
+        turns = {(load, role): partial(timers[role], LOADS[load]) for load in arguments.loads for role in pair}
         rates = take_turns(turns, arguments.rounds)
         loads = {load: {role: [round(rate, 1) for rate in rates[load, role]] for role in pair} for load, _ in turns}
         self._say(f"{case} is measured")

@@ -1,20 +1,17 @@
 """Tables from the record of `python -m bench.engine`."""
 
-import statistics
 from collections.abc import Iterator
+from statistics import median
 
 from ..harness import Record, Report, Row, table
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
-def _spread(samples: list[float]) -> str:
-    return f"{statistics.median(samples):.0f} ({min(samples):.0f} to {max(samples):.0f})"
-
-
 def _speeds(rounds: dict[str, list[float]]) -> list[str]:
-    speedup = statistics.median(rounds["ours"]) / statistics.median(rounds["default"])
-    return [_spread(rounds["default"]), _spread(rounds["ours"]), f"{speedup:.2f}x"]
+    default, ours = rounds["default"], rounds["ours"]
+    spreads = (f"{median(each):.0f} ({min(each):.0f} to {max(each):.0f})" for each in (default, ours))
+    return [*spreads, f"{median(ours) / median(default):.2f}x"]
 
 
 def _race_tables(record: Record) -> Iterator[str]:

@@ -19,10 +19,8 @@ _GROUPS = 32
 
 
 def _bytes(*values: Tensor | g8.QuantizedTensor) -> int:
-    tensors = [
-        part for value in values for part in ([value] if isinstance(value, Tensor) else [value.data, value.scale])
-    ]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    parts = ([value] if isinstance(value, Tensor) else [value.data, value.scale] for value in values)
+    return sum(tensor.nbytes for each in parts for tensor in each)
 
 
 def _race_size(rows: int, columns: int) -> dict[str, float]:

@@ -119,18 +119,16 @@ def _dequantize_then_bf16(call: Call) -> Runner:
 
 _OURS = {"precise": g8.Recipe("rowwise"), **recipes("fast", "blockwise", "mxfp8", "folded", "folded_fast")}
 
-CONTENDERS: dict[str, Contender[Runner | None]] = {
-    contender.name: contender
-    for contender in (
-        *(Contender(f"ours_{name}", partial(_ours, each), GEMM_ERROR, is_ours=True) for name, each in _OURS.items()),
-        Contender("torch_bf16", _torch_bf16, GEMM_ERROR),
-        Contender("torch_precise", partial(_torch_fp8, False), GEMM_ERROR),
-        Contender("torch_fast", partial(_torch_fp8, True), GEMM_ERROR),
-        Contender("mslk", _mslk, GEMM_ERROR, module="mslk"),
-        Contender("deepgemm", _deepgemm_contiguous, GEMM_ERROR, module="deep_gemm"),
-        Contender("deepgemm_masked", _deepgemm_masked, GEMM_ERROR, module="deep_gemm"),
-        Contender("torchao_mxfp8", _torchao_mx, GEMM_ERROR, module="torchao"),
-        Contender("dequantize_bf16", _dequantize_then_bf16, GEMM_ERROR, module="triton"),
-    )
-}
+_ALL: tuple[Contender[Runner | None], ...] = (
+    *(Contender(f"ours_{name}", partial(_ours, each), GEMM_ERROR, is_ours=True) for name, each in _OURS.items()),
+    Contender("torch_bf16", _torch_bf16, GEMM_ERROR),
+    Contender("torch_precise", partial(_torch_fp8, False), GEMM_ERROR),
+    Contender("torch_fast", partial(_torch_fp8, True), GEMM_ERROR),
+    Contender("mslk", _mslk, GEMM_ERROR, module="mslk"),
+    Contender("deepgemm", _deepgemm_contiguous, GEMM_ERROR, module="deep_gemm"),
+    Contender("deepgemm_masked", _deepgemm_masked, GEMM_ERROR, module="deep_gemm"),
+    Contender("torchao_mxfp8", _torchao_mx, GEMM_ERROR, module="torchao"),
+    Contender("dequantize_bf16", _dequantize_then_bf16, GEMM_ERROR, module="triton"),
+)
+CONTENDERS = {contender.name: contender for contender in _ALL}
 READ_ALL_WEIGHTS = ("torchao_mxfp8", "dequantize_bf16")  # so a few calls leave L2 cold, and more would only take time

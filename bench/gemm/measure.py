@@ -30,18 +30,16 @@ class CheckedGraph(Graph):
 def _read_only_graph(calls: list[Call]) -> tuple[Graph, object]:
     from .triton_kernels import read_only
 
-    buffers = [
-        torch.randint(1 << 30, (call.bytes_moved // 64 * 16,), dtype=torch.int32, device="cuda") for call in calls
-    ]
+    counts = (call.bytes_moved // 64 * 16 for call in calls)
+    buffers = [torch.randint(1 << 30, (count,), dtype=torch.int32, device="cuda") for count in counts]
     return Graph([partial(read_only, words) for words in buffers]), buffers
 
 
 def race_peers(shape: Problem, routing: str, names: list[str]) -> dict[str, float]:
     calls = make_calls(shape, ALL_ROUTINGS[routing])
     reference = expected_result(calls[0], "stacked").float()
-    graphs: dict[str, Graph] = {
-        name: CheckedGraph(CONTENDERS[name], calls, reference) for name in names if CONTENDERS[name].build(calls[0])
-    }
+    applying = (CONTENDERS[name] for name in names if CONTENDERS[name].build(calls[0]))
+    graphs: dict[str, Graph] = {each.name: CheckedGraph(each, calls, reference) for each in applying}
     if shape.suite in ("decode", "sparse"):
         graphs["read_only"], _buffers = _read_only_graph(calls)
     return race(graphs)

@@ -9,19 +9,17 @@ from .. import reference
 from ..harness import Layer
 from ..problems import expert_loads
 
-LAYERS = {
-    layer.name: layer
-    for layer in (
-        Layer("qwen3-30b", 128, 8, 2048, 768, tokens=16384, suite="main"),
-        Layer("olmoe", 64, 8, 2048, 1024, tokens=32768, suite="main"),
-        Layer("sonic-7b", 128, 8, 1536, 256, tokens=24576, suite="main"),
-        Layer("mixtral", 8, 2, 4096, 14336, tokens=8192, suite="main"),
-        Layer("deepseek-v3-ep32", 8, 1, 7168, 2048, tokens=32768, suite="main"),
-        Layer("deepseek-v2-lite", 64, 6, 2048, 1408, tokens=16384),
-        Layer("gpt-oss-20b", 32, 4, 2880, 2880, tokens=8192),  # its sizes, with SwiGLU and no bias
-        Layer("granite-1b", 32, 8, 1024, 512, tokens=16384),
-    )
-}
+_LAYERS = (
+    Layer("qwen3-30b", 128, 8, 2048, 768, tokens=16384, suite="main"),
+    Layer("olmoe", 64, 8, 2048, 1024, tokens=32768, suite="main"),
+    Layer("sonic-7b", 128, 8, 1536, 256, tokens=24576, suite="main"),
+    Layer("mixtral", 8, 2, 4096, 14336, tokens=8192, suite="main"),
+    Layer("deepseek-v3-ep32", 8, 1, 7168, 2048, tokens=32768, suite="main"),
+    Layer("deepseek-v2-lite", 64, 6, 2048, 1408, tokens=16384),
+    Layer("gpt-oss-20b", 32, 4, 2880, 2880, tokens=8192),  # its sizes, with SwiGLU and no bias
+    Layer("granite-1b", 32, 8, 1024, 512, tokens=16384),
+)
+LAYERS = {layer.name: layer for layer in _LAYERS}
 
 
 class Outcome(NamedTuple):
