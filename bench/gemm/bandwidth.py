@@ -8,8 +8,9 @@ from torch import Tensor
 
 import grouped_fp8 as g8
 from grouped_fp8._tools.shapes import Shape
-from grouped_fp8._tools.timing import Graph, race
 from grouped_fp8._tools.workload import random_routing
+
+from ..harness import Graph, race
 
 SIZES = ((16384, 5120), (65536, 1536))
 _INPUTS = 4  # rotated, so that L2 is cold
@@ -18,10 +19,8 @@ _GROUPS = 32
 
 
 def _bytes(*values: Tensor | g8.QuantizedTensor) -> int:
-    tensors = [
-        part for value in values for part in ([value] if isinstance(value, Tensor) else [value.data, value.scale])
-    ]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    parts = ([value] if isinstance(value, Tensor) else [value.data, value.scale] for value in values)
+    return sum(tensor.nbytes for each in parts for tensor in each)
 
 
 def _race_size(rows: int, columns: int) -> dict[str, float]:
