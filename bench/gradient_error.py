@@ -21,7 +21,7 @@ from .harness import Parser, load, recipes, save, table
 Tensors = dict[str, Tensor]  # x, up, down, ids, scores and dy
 Errors = dict[str, dict[str, list[float]]]  # by recipe and measure, one for each layer
 
-RECIPES = recipes("tensorwise", "rowwise", "blockwise", "mxfp8", "folded")
+RECIPES = recipes("tensorwise", "rowwise", "blockwise", "mxfp8", "folded", "kept", "blockwise_kept")
 _LEAVES = ("x", "up", "down", "scores")
 
 

@@ -23,6 +23,8 @@ RECIPES = {
     "folded": g8.Recipe("mxfp8", fold=True),
     "folded_fast": g8.Recipe("mxfp8", fold=True, fast_accum=True),
     "wgrad_bf16": g8.Recipe("rowwise", wgrad_bf16=True),
+    "kept": g8.Recipe("rowwise", keep_weight=True),
+    "blockwise_kept": g8.Recipe("blockwise", keep_weight=True),
 }
 
 

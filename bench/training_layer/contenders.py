@@ -13,7 +13,7 @@ import grouped_fp8 as g8
 from ..harness import Contender, recipes
 from .layers import Batch, Outcome
 
-OURS = recipes("rowwise", "blockwise", "folded", "tensorwise", "mxfp8", "fast")
+OURS = recipes("rowwise", "blockwise", "folded", "tensorwise", "mxfp8", "fast", "kept", "blockwise_kept")
 OURS |= dict.fromkeys(("cached", "compiled"), OURS["rowwise"])  # with a filled WeightCache; under torch.compile
 PEERS = ("sonic", "bf16")
 # Of the result and of each gradient, against the reference's. FP8 itself costs 0.06 to 0.08.

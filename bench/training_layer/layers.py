@@ -17,6 +17,7 @@ _LAYERS = (
     Layer("deepseek-v3-ep32", 8, 1, 7168, 2048, tokens=32768, suite="main"),
     Layer("deepseek-v2-lite", 64, 6, 2048, 1408, tokens=16384),
     Layer("gpt-oss-20b", 32, 4, 2880, 2880, tokens=8192),  # its sizes, with SwiGLU and no bias
+    Layer("fine-grained", 256, 8, 2048, 512, tokens=16384),
     Layer("granite-1b", 32, 8, 1024, 512, tokens=16384),
 )
 LAYERS = {layer.name: layer for layer in _LAYERS}
