@@ -86,17 +86,21 @@ def reads_forward_weights(recipe, device):
     return (recipe.fold or recipe.name not in ("mxfp8", "mxfp4")) and g8.backend(device) in ("sm90", "portable")
 
 
-def dgrad_on_forward_weights(dy, w, recipe, sizes):
-    """`dy @ w` for each group. `w` is in the recipe's format already, and dy takes any scales that it has by row."""
+def operands_on_forward_weights(dy, w, recipe, sizes):
+    """Of that dgrad. `w` is in the recipe's format already, and dy takes any scales that it has by row."""
     if recipe.name == "blockwise":
-        return _by_group(rounded(dy, ROWWISE), w.mT, sizes)
+        return rounded(dy, ROWWISE), w.mT
     if recipe.name == "tensorwise":
         scales = w.abs().amax((1, 2))[:, None].expand(w.shape[:2]) / 448
     else:  # the largest value of a folded row need not be 448
         scales = _powers_of_two(w, 2)[..., 0] if recipe.fold else w.abs().amax(2) / 448
     scales = scales.where(w.any(2), 0)
     prescaled = dy * scales.repeat_interleave(torch.tensor(sizes, device=dy.device), 0)
-    return _by_group(rounded(prescaled, ROWWISE), (w / scales[..., None]).nan_to_num().mT, sizes)
+    return rounded(prescaled, ROWWISE), (w / scales[..., None]).nan_to_num().mT
+
+
+def dgrad_on_forward_weights(dy, w, recipe, sizes):
+    return _by_group(*operands_on_forward_weights(dy, w, recipe, sizes), sizes)
 
 
 class _QuantizedLayer(torch.autograd.Function):

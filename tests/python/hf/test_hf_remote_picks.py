@@ -4,6 +4,7 @@ import pytest
 import torch
 from cases import relative_error
 from hf_models import build, experts_of, routed
+from layers import dgrad_on_forward_weights
 from reference import ACTIVATIONS, rounded
 from torch import nn
 
@@ -13,7 +14,7 @@ ROWWISE = g8.Recipe("rowwise")
 
 
 class Product(torch.autograd.Function):
-    """`rows @ weight.T` for a frozen weight, with each GEMM's operands rounded along its sum."""
+    """`rows @ weight.T` for a frozen weight, with each GEMM's operands rounded as the manual says."""
 
     @staticmethod
     def forward(ctx, rows, weight, grad_dtype, is_gated):
@@ -23,7 +24,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        grad = rounded(grad, ROWWISE) @ rounded(ctx.weight.T, ROWWISE, is_weight=True).T
+        grad = dgrad_on_forward_weights(grad, ctx.weight[None], ROWWISE, [len(grad)])
         return grad.to(ctx.dtype).double(), None, None, None
 
 

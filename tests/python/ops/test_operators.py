@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import grouped_fp8 as g8
 
 ops = torch.ops.grouped_fp8
+KEEPING = [g8.Recipe(name, keep_weight=True) for name in ("rowwise", "blockwise")]
 
 
 class Recorder(TorchDispatchMode):
@@ -29,7 +30,7 @@ def recorded_calls(device):
     x, w_up, w_down, ids, weights = problem(device, 9, 3, 2, 200, 40)
     offs, expert_map = torch.tensor([2, 2, 8], device=device), torch.tensor([2, -1, 0], device=device)
     with Recorder() as recorder:
-        for recipe in (*RECIPES.values(), g8.Recipe("rowwise", wgrad_bf16=True)):
+        for recipe in (*RECIPES.values(), g8.Recipe("rowwise", wgrad_bf16=True), *KEEPING):
             options = {"recipe": recipe, "expert_map": expert_map, "activation": g8.Gate("gelu_tanh", limit=3)}
             for tokens in (x, g8.quantize(x, recipe)):
                 for up, out in ((w_up, None), (w_up, x + 0), (w_up.chunk(2, 1), x + 0)):
@@ -42,6 +43,9 @@ def recorded_calls(device):
             *(each.requires_grad_(each.is_floating_point()) for each in in_blocks), recipe="blockwise"
         ).sum().backward()
         g8.experts(x, w_up, w_down, offs)
+        leaf = w_up.detach().requires_grad_()
+        leaf.grad = torch.zeros_like(leaf)
+        g8.grouped_linear(x, leaf, offs, accumulate=True).sum().backward()
         g8.grouped_linear(x, w_up, offs, out=x.new_empty(9, 80))
         packed = g8.quantize_weight(w_up[..., :64], "mxfp4")
         g8.grouped_linear(x[:, :64].detach().requires_grad_(), packed, offs).sum().backward()

@@ -8,6 +8,7 @@ import reference
 import torch
 from cases import dirty, offsets, varied
 from draws import FLOATS, UNTOUCHED, assert_product, draw_override, draw_recipe, draw_size, fitted, restrided, spread
+from layers import operands_on_forward_weights, reads_forward_weights
 from reference import rounded, values, wrapped
 
 import grouped_fp8 as g8
@@ -128,9 +129,13 @@ def check_gradients(call, used, dy, x, w, bias):
 
     if isinstance(x, torch.Tensor):
         assert (x.grad[~used] == 0).all()
-        along_n = g8.Recipe("mxfp8", fold=True) if recipe.name == "mxfp4" else recipe
-        transposed = rounded(w_values.reshape(len(sizes), call.n, call.k).mT, along_n, True)
-        assert_product(x.grad[used], rounded_or_empty(dy, recipe).split(sizes), transposed, no_bias, recipe.fast_accum)
+        shape, is_frozen = (len(sizes), call.n, call.k), not isinstance(w, torch.Tensor)
+        if is_frozen and len(dy) and reads_forward_weights(w.recipe, dy.device):
+            left, transposed = operands_on_forward_weights(dy, values(w).reshape(shape), recipe, sizes)
+        else:
+            along_n = g8.Recipe("mxfp8", fold=True) if recipe.name == "mxfp4" else recipe
+            left, transposed = rounded_or_empty(dy, recipe), rounded(w_values.reshape(shape).mT, along_n, True)
+        assert_product(x.grad[used], left.split(sizes), transposed, no_bias, recipe.fast_accum)
     if isinstance(w, torch.Tensor):
         lefts, rights = ([along_tokens(part) for part in t.split(sizes)] for t in (dy, x_values[used]))
         assert_product(w.grad, lefts, rights, no_bias, False)
