@@ -7,7 +7,6 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..harness import Layer, Record, Report, Row, Rows, heading, plotting, table
-from ..report import main
 from .contenders import PEERS
 
 _SERIES = {
@@ -88,6 +87,3 @@ def _plot(record: Record, path: Path) -> None:
 
 
 REPORT = Report(_parts, _plot)
-
-if __name__ == "__main__":
-    main()

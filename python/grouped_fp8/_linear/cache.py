@@ -59,7 +59,7 @@ class WeightCache(nn.Module):
         self._forms.clear()
 
     def __len__(self) -> int:
-        """The number of FP8 forms held: one for each weight, and one for its transpose if `x` needs a gradient."""
+        """The number of FP8 forms held: one for each weight, and one for each transpose that a dgrad has needed."""
         return sum(map(len, self._forms.values()))
 
     def __bool__(self) -> bool:

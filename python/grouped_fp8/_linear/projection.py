@@ -70,7 +70,7 @@ class GradientLayouts:
 
 @dataclass
 class DgradWeight(Record):
-    """The weight itself, unless `keep_weight` asks for its FP8 form: that costs nothing, and FSDP can still free it."""
+    """The weight itself, which costs nothing to save and which FSDP can free; or under `keep_weight`, its FP8 form."""
 
     weight: Operand
     column_amax: Tensor | None
