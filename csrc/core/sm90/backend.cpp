@@ -12,6 +12,7 @@ constexpr int kBandFeatures = 2048;
 constexpr int kMinStages = 2;
 constexpr int kHalfOfL2Bytes = 25 << 20;
 constexpr double kMinMaskedClusterBytes = 200e6;
+constexpr int kMinAloneK = 512, kMaxAloneRows = 24;  // of a mean group
 
 constexpr int kMaxScalings = 8, kMaxLoaders = 4;
 
@@ -43,7 +44,8 @@ int next_cut(const Problem& problem, const Kernel& kernel, int tokens) {
   const int step = kernel.token_step(), most = tile.cluster_tokens();
   if (knows_sizes(problem) && tile.cluster == 1 && step < kMmaRows && tokens > most * 3 / 4)
     return tokens - step;
-  return tokens > most / 2 ? most / 2 : tokens / 2;
+  const int half = round_up(most / 2, step);
+  return tokens > half ? half : round_up(tokens / 2, step);
 }
 
 // A cluster needs two free SMs side by side, which another stream's blocks may not leave. It also takes
@@ -69,11 +71,23 @@ void rank(const Problem& problem, const Gpu& gpu, int sm_count, std::optional<Ti
   }
 }
 
+// Where FP8 rows start inside a line, each stage shares lines with the next. DRAM then serves one block with
+// a long pipeline 5% faster than two with short ones, as long as the block has few tokens to multiply.
+bool streams_alone(const Problem& problem, const Kernel& kernel, int sm_count) {
+  const TileConfig& tile = kernel.tile();
+  const int rows = problem.likely_rows(), groups = std::min(problem.groups, rows);
+  const bool is_mx = problem.scaling == Scaling::kMx || problem.scaling == Scaling::kMxfp4;
+  return !is_mx && tile.features == kMmaRows && problem.k % kLineBytes && problem.k >= kMinAloneK &&
+         rows <= kMaxAloneRows * groups &&
+         int64_t{groups} * ceil_div(problem.n, tile.features) >= 2 * tile.blocks_per_sm * sm_count;
+}
+
 // Evicting weights first keeps x and the output in L2. Where those do not fit, or a line is shared by two
-// stages, it is slower: weights can leave before they are used up.
-int evict_first_rows(const Problem& problem, const Kernel& kernel) {
+// stages that are far apart in time, it is slower: weights can leave before they are used up.
+int evict_first_rows(const Problem& problem, const Kernel& kernel, bool is_alone) {
   const bool splits_lines = kernel.stage().k / weights_per_byte(problem.scaling) < kLineBytes;
-  if (problem.weight_row_bytes() % kLineBytes || (splits_lines && problem.scaling == Scaling::kMxfp4))
+  if ((problem.weight_row_bytes() % kLineBytes && !is_alone) ||
+      (splits_lines && problem.scaling == Scaling::kMxfp4))
     return 0;
   if (problem.scaling == Scaling::kTransposed) return 0;  // each fetch also brings a neighbouring tile's line
   const int64_t out_bytes = problem.epilogue == Epilogue::kGate ? problem.n / 2 : int64_t{2} * problem.n;
@@ -85,7 +99,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const TileConfig& tile = kernel.tile();
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
-  const int blocks_per_sm = whole_gpu ? kernel.blocks_per_sm() : 1;
+  const bool is_alone = streams_alone(problem, kernel, sm_count) && !getenv("G8_PAIR");
+  const int blocks_per_sm = whole_gpu && !is_alone ? tile.blocks_per_sm : 1;
   const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
   const SharedLayout shared =
       shared_layout(kernel, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);
@@ -100,7 +115,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   const int clusters = std::min(resident_clusters, most_token_tiles * schedule.feature_tiles);
   const bool can_halve = choice.tokens >= kMinHalvedRows && problem.m >= groups_with_rows * kMinHalvedRows;
   schedule.wave = can_halve ? clusters : 0;
-  schedule.evict_first_rows = evict_first_rows(problem, kernel);
+  schedule.evict_first_rows = evict_first_rows(problem, kernel, is_alone);
 
   return Plan{choice.tile, schedule, clusters * tile.cluster, whole_gpu, &kernel, shared};
 }

@@ -42,7 +42,7 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
 #define G8_COSTS(name) MainloopCosts{costs.name##_slice, costs.name##_token, costs.name##_tile, 1}
 #define G8_CLUSTER_COSTS(name) \
   MainloopCosts { costs.name##_slice, costs.name##_token, costs.name##_tile, costs.name##_cluster }
-  const bool is_wgrad = kernel.kind == GemmKind::kWgrad, is_small = warpgroups(kernel.tile()) == 1;
+  const bool is_wgrad = kernel.kind == GemmKind::kWgrad, is_small = !is_large(kernel.tile());
   switch (kernel.mainloop_id) {
     case MainloopId::kRowFast:
     case MainloopId::kRowPrecise:
@@ -61,9 +61,11 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
              : is_small ? G8_COSTS(mx_small)
                         : G8_CLUSTER_COSTS(mx_large);
     case MainloopId::kMxfp4:
-      return kernel.blocks_per_sm() > kernel.tile().blocks_per_sm ? G8_COSTS(mxfp4_crowded)
-             : is_small                                           ? G8_COSTS(mxfp4_small)
-                                                                  : G8_CLUSTER_COSTS(mxfp4_large);
+      return kernel.tile_id == sm90_128x16    ? G8_COSTS(mxfp4_128x16)
+             : kernel.tile_id == sm90_128x96  ? G8_COSTS(mxfp4_128x96)
+             : kernel.tile_id == sm90_128x160 ? G8_COSTS(mxfp4_128x160)
+             : is_small                       ? G8_COSTS(mxfp4_small)
+                                              : G8_CLUSTER_COSTS(mxfp4_large);
   }
 #undef G8_CLUSTER_COSTS
 #undef G8_COSTS
@@ -116,7 +118,7 @@ double CostModel::slices(const Kernel& kernel) const {
 
 double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const TileConfig& tile = kernel.tile();
-  const bool is_large = warpgroups(tile) > 1, is_clustered = tile.cluster > 1;
+  const bool is_large = sm90::is_large(tile), is_clustered = tile.cluster > 1;
   const double m = rows_, n = problem_.n, k = problem_.k;
   const double limit = tile_tokens, step = kernel.cluster_token_step();
 
@@ -144,7 +146,7 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
   // A block that expands weights gains little speed when the SM's other blocks have run out of tiles.
   if (kernel.mainloop_id == MainloopId::kMxfp4 && !is_large) {
-    const double blocks = kernel.blocks_per_sm(), count = ceiling(tiles * per_sm_);
+    const double blocks = tile.blocks_per_sm, count = ceiling(tiles * per_sm_);
     turns += costs_.mxfp4_idle_block * (ceiling(count / blocks) * blocks - count) / blocks;
   }
   // An SM's second block runs beside its first, and hides some of its waits.

@@ -15,6 +15,9 @@ inline constexpr int kLineBytes = 128;             // of L2
 
 constexpr int warpgroups(const TileConfig& tile) { return tile.features > kMmaRows ? 2 : 1; }
 
+// A large tile has its SM to itself, and warps that store its results.
+constexpr bool is_large(const TileConfig& tile) { return tile.staged_tokens > 0; }
+
 // In a wide tile each warpgroup has two wgmmas' worth of weight rows.
 constexpr bool is_wide(const TileConfig& tile) { return tile.features > 2 * kMmaRows; }
 
@@ -25,8 +28,10 @@ inline constexpr int kGateRun = 8;
 constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 16 ? 16 : 8; }
 
 // The scale words that an operand has for each 128 of K in a stage. kRowBytes is a row's e8m0 bytes as they
-// lie in memory, with one more word a stage because the row may start inside a word.
+// lie in memory. Those of a span of K come with its first stage, with one more word because the row may start
+// inside a word.
 enum class StageScales { kNone, kOne, kEachRow, kRowBytes };
+inline constexpr int kScaleSpanSlices = 4;
 
 enum class MainloopId {
 #define G8_SM90_MAINLOOP(id, ...) id,
@@ -99,11 +104,6 @@ struct Kernel {
     return is_row_scaled(scaling) || scaling == Scaling::kMxfp4 || scaling == Scaling::kTransposed;
   }
 
-  // Expanding 4-bit weights keeps a small tile's warps busy, so a further block has waits to fill.
-  constexpr int blocks_per_sm() const {
-    return tile().blocks_per_sm + (mainloop().scaling == Scaling::kMxfp4 && tile().tokens <= 16);
-  }
-
   constexpr StageShape stage() const {
     // Registers hold a whole stage of 4-bit weights once they are expanded.
     const int tile_k = mainloop().scaling == Scaling::kMxfp4 ? smaller(tile().tile_k, 256) : tile().tile_k;
@@ -112,7 +112,7 @@ struct Kernel {
     const int slice_bytes = smaller(row_bytes, kSliceBytes), weight_slices = row_bytes / slice_bytes;
     // kOne has room for a wide tile's four, which also keeps the next slice's 16-byte aligned.
     const auto words = [&](StageScales scales, int rows) {
-      if (scales == StageScales::kRowBytes) return rows * (k / kSliceBytes + 1) / weight_slices;
+      if (scales == StageScales::kRowBytes) return rows * (kScaleSpanSlices + 1) / weight_slices;
       return scales == StageScales::kEachRow ? round_up(rows, 16) : scales == StageScales::kOne ? 4 : 0;
     };
     return {k,
@@ -138,7 +138,7 @@ int index_of(const Kernel& kernel);
 const Kernel* find_kernel(TileId tile, const Problem& problem);
 
 // Tiles whose TileInfo can wait in shared memory. Small tiles may be only one stage long, so they queue more.
-constexpr int queued_tiles(const TileConfig& tile) { return warpgroups(tile) > 1 ? 2 : 4; }
+constexpr int queued_tiles(const TileConfig& tile) { return is_large(tile) ? 2 : 4; }
 
 // Room for the barriers and the queue of TileInfo.
 constexpr int control_bytes(const TileConfig& tile) {

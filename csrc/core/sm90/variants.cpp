@@ -50,7 +50,8 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
   const double separate = model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.gate_pass_cycles();
   // A tile that is partly empty takes as long as a full one, and leaves its stages half filled.
   const double filled = double(problem.n) / round_up(problem.n, kTiles[sm90_256x128_c2].features);
-  if (!best || best->cost > kGatingAllowance * filled * separate) return std::nullopt;
+  if (!best || best->cost > (getenv("G8_GA") ? atof(getenv("G8_GA")) : kGatingAllowance) * filled * separate)
+    return std::nullopt;
   return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
 }
 
@@ -61,7 +62,8 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
   const double most_features = problem.epilogue == Epilogue::kGate ? kMaxGatingFeatures
                                : is_like_rowwise                   ? kMaxGatheringFeatures
                                                                    : kMaxBlockScaledFeatures;
-  const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
+  const bool pays = copies * problem.k >= kMinGatheredBytes &&
+                    problem.n * rows <= (getenv("G8_GF") ? atof(getenv("G8_GF")) : most_features) * copies;
   if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
 
   problem.token_loader = TokenLoader::kGather;
@@ -97,7 +99,7 @@ std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, cons
   };
   const double weight_bytes = double(std::min(problem.groups, problem.likely_rows())) * problem.n * problem.k;
   const bool is_masked = problem.grouping == Grouping::kMasked;
-  if (is_masked && warpgroups(plan.kernel->tile()) > 1 && weight_bytes >= kMinMaskedSplitBytes) {
+  if (is_masked && is_large(plan.kernel->tile()) && weight_bytes >= kMinMaskedSplitBytes) {
     Plan small = make_plan(problem, gpu, {sm90_64x16, overrides.sm_limit});
     divide(small, plan, kSmallGroupRows);
     return small;

@@ -38,6 +38,26 @@ def test_one_block_far_below_its_neighbours(target, distance):
     assert_exact(linear32(picking(256, target), w), values(w).T)
 
 
+@pytest.mark.parametrize("distance", [-13, -7, -6, 5, 6, 40])
+@pytest.mark.parametrize("block", [3, 16, 38])
+def test_a_block_far_from_its_rows_first_changes_no_other_row(target, block, distance):
+    """Hopper's kernel keeps one scale a row while blocks are from 2^-6 to 2^5 of the first, and then changes ways."""
+    w, sizes = random_mxfp4((3, 128, 1248), target, 0), [7, 90, 250]
+    x, offs = g8.quantize(varied(sum(sizes), 1248, device=target), "rowwise"), offsets(sizes, target)
+    before, scales = linear32(x, w, offs), w.scale.view(torch.uint8)
+    scales[:, 77, block] = scales[:, 77, block].int() + distance
+    others = torch.arange(128, device=target) != 77
+    assert torch.equal(linear32(x, w, offs)[:, others], before[:, others])
+    assert_exact(linear32(picking(1248, target), w, [1248] * 3), values(w)[0].T)
+
+
+@pytest.mark.parametrize("byte", [12, 41, 42, 192, 193, 235])
+def test_rows_of_very_small_and_very_large_scales(target, byte):
+    w = random_mxfp4((70, 640), target, 0)
+    w.scale.view(torch.uint8).fill_(byte)
+    assert_exact(linear32(picking(640, target), w), values(w).T)
+
+
 @pytest.mark.parametrize("n, k", [(128, 256), (203, 96), (264, 2880), (72, 736)])
 @pytest.mark.parametrize("spread", [4, 12])
 def test_ragged_groups(target, n, k, spread):
@@ -46,10 +66,11 @@ def test_ragged_groups(target, n, k, spread):
     assert_matches(x, w, sizes, torch.randn(10, n, device=target))
 
 
-def test_every_number_of_tokens(target):
+@pytest.mark.parametrize("spread", [2, 6])
+def test_every_number_of_tokens(target, spread):
     sizes = list(range(5, 257, 8))
-    x = g8.quantize(varied(sum(sizes), 288, device=target), "rowwise")
-    assert_matches(x, random_mxfp4((len(sizes), 128, 288), target, 6), sizes)
+    x = g8.quantize(varied(sum(sizes), 672, device=target), "rowwise")
+    assert_matches(x, random_mxfp4((len(sizes), 128, 672), target, spread), sizes)
 
 
 def test_a_long_positive_sum(target):

@@ -133,10 +133,10 @@ def test_a_wgrad_that_adds(name, dtype, config):
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("config", g8.configs())
-@pytest.mark.parametrize("spread", [3, 20])
+@pytest.mark.parametrize("spread", [2, 20])
 def test_mxfp4(spread, config):
     """The scales' rows start at every byte of a word, and the last ends inside one. The wider spread is not in e4m3."""
-    x, w = randn(380, 288).requires_grad_(), random_mxfp4((3, 135, 288), "cuda", spread)
+    x, w = randn(380, 672).requires_grad_(), random_mxfp4((3, 135, 672), "cuda", spread)
     for sm_limit in (None, 2):
         with g8.override(config, sm_limit):
             y = g8.grouped_linear(x, w, offsets(SIZES[1:], "cuda"))

@@ -58,8 +58,9 @@ struct Config {
   static constexpr int kCluster = kTile.cluster;
   static constexpr bool kSharesWeights = kTile.shares_weights;
   static constexpr int kTokenSharers = kSharesWeights ? 1 : kCluster;
+  static constexpr bool kIsLarge = is_large(kTile);
   static constexpr bool kIsWide = is_wide(kTile);
-  static constexpr int kBlocksPerSm = kKernel.blocks_per_sm();
+  static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
   static constexpr int kStagedTokens = kTile.staged_tokens;
   // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
   // that hold adjacent features, and registers that the blockwise weight gradient does not have.
@@ -86,9 +87,8 @@ struct Config {
   static constexpr int kAccumulators = kTokens / (kIsWide ? 1 : 2);
   // Each warpgroup has its own staging and storing warp, unless they fill one block of gated values together.
   static constexpr int kStagings = kGates ? 1 : kWarpgroups;
-  // Two consumer warpgroups need the other warps' registers, which change hands a warpgroup at a time.
-  static constexpr bool kMovesRegisters = kWarpgroups > 1;
-  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
+  // A large tile's consumers need the other warps' registers, which change hands a warpgroup at a time.
+  static constexpr int kThreads = kConsumerThreads + (kIsLarge ? kWarpgroup : 2 * kWarp);
 
   static_assert(kBlockwiseBlock % (kFeatures / kWarpgroups) == 0,
                 "a warpgroup's weights must lie within one block of blockwise scales");
@@ -97,7 +97,7 @@ struct Config {
       "a wide tile makes one block of each token's gated values, in a pair that shares its weights");
   static_assert(kTokenSlices * kTokenSliceBytes >= (kMmaRows - kFeatures) * kSliceBytes,
                 "the MMA rows that a tile of few features does not fill must still lie inside its stage");
-  static_assert(kStagedTokens % kStoreBoxRows == 0 && (kStagedTokens == 0 || kMovesRegisters),
+  static_assert(kStagedTokens % kStoreBoxRows == 0 && (!kIsLarge || kWarpgroups == 2),
                 "staging holds whole store boxes, and needs the storing warps of a two-warpgroup tile");
 };
 

@@ -115,14 +115,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   scheduler.guess();
 
   if (role >= 0) {
-    if constexpr (C::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters<C>>();
+    if constexpr (C::kIsLarge) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters<C>>();
     if (role == kTmaWarp) Producers<C>::run_tma_warp(params, pipeline, scheduler);
     if (role == kScaleWarp) Producers<C>::run_scale_warp(params, pipeline, scheduler);
-    if constexpr (C::kStagedTokens > 0) {
+    if constexpr (C::kIsLarge) {
       if (role >= kFirstStorer) run_storer(params, pipeline, scheduler, role - kFirstStorer);
     }
   } else {
-    if constexpr (C::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<C>>();
+    if constexpr (C::kIsLarge) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<C>>();
     run_consumer(params, pipeline, scheduler);
   }
 

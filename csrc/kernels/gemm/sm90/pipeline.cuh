@@ -146,6 +146,11 @@ class Pipeline {
   __device__ int stage() const { return stage_.index; }
   __device__ void move_to(int stage) { stage_.index = stage; }
 
+  // Moves to where `other` is, with no branch.
+  __device__ void follow_if(bool condition, const Pipeline& other) {
+    stage_ = {condition ? other.stage_.index : stage_.index, condition ? other.stage_.phase : stage_.phase};
+  }
+
   // Called by each consumer warp once its MMAs and its own reads of the stage are complete.
   __device__ void release() const {
     static_assert(C::kCluster <= 2, "a block signals one partner");

@@ -93,7 +93,7 @@ class Scheduler {
 
  private:
   // A large tile outlasts the check, however short its K.
-  static constexpr bool kGuessesOneTile = C::kWarpgroups > 1;
+  static constexpr bool kGuessesOneTile = C::kIsLarge;
 
   __device__ bool guesses() const { return kCanGuess && params_.guessed_tiles > 0; }
   __device__ bool counts() const { return C::kCountsPicks && guesses() && params_.args.expert_ids.slots > 0; }

@@ -26,7 +26,7 @@ __device__ __forceinline__ bool any_in_warpgroup(bool value, int warpgroup) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p; }"
                : "+r"(result)
                : "r"(3 + warpgroup), "n"(kWarpgroup));
-  return uniform(result);
+  return __any_sync(kAllLanes, result);  // which tells the compiler that the lanes agree
 }
 
 // The same among the four lanes that hold one row of a wgmma.
@@ -38,7 +38,8 @@ struct Fragment {
   int warpgroup;
   int row;  // within the tile
   int column;
-  int scale_skew = 0;  // for MXFP4 weights: see Mxfp4Scales
+  int scale_skew = 0;        // for MXFP4 weights: see Mxfp4Scales
+  float row_scales[2] = {};  // likewise: what the mainloop leaves for the epilogue to apply
   bool has_rows_instead = false;
 
   __device__ static Fragment of_this_thread() {

@@ -20,7 +20,8 @@ class WeightRowsEpilogue {
     for (int half = 0; half < 2; ++half) {
       const int row = first_feature() % C::kFeatures + kFeatureStep * half;
       if constexpr (C::kEpilogueScalesWeights) weight_scales_[half] = info.weight_scales[row];
-      if constexpr (C::kHasFp4Weights) weight_scales_[half] = 1 / kExpandedE2m1Factor;
+      if constexpr (C::kHasFp4Weights)
+        weight_scales_[half] = fragment.row_scales[half] * (1 / kExpandedE2m1Factor);
       if constexpr (C::kTransposes) weight_scales_[half] = 1;
       bias_[half] = info.bias[row];
     }

@@ -65,6 +65,7 @@ struct Producers {
     RingCursor queue;
     const auto prefetch = [&](const Tile& tile) { prefetch_weight_scales<C>(params.args, tile); };
     scheduler.produce(prefetch, [&](const Tile& tile) {
+      if constexpr (C::kHasByteScales && !C::kWgrad) prefetch_scale_rows<C>(params.args, tile);
       control.info_empty[queue.index].wait(queue.phase ^ 1);
       load_tile_info(params.args, control.infos[queue.index], pipeline.displaced_scales(queue.index), tile);
       arrive_after_copies_and_stores(control.info_full[queue.index]);

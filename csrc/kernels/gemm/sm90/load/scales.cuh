@@ -78,6 +78,22 @@ __device__ __forceinline__ void prefetch_weight_scales(const GemmArgs& args, con
   }
 }
 
+// Asks L2 for all of a tile's e8m0 scales in one piece, if they are one. The stages take a few bytes of each
+// row at a time, which DRAM would serve slowly.
+template <class C>
+__device__ __forceinline__ void prefetch_scale_rows(const GemmArgs& args, const Tile& tile) {
+  const InputFactors& scales = args.w_scale;
+  const int blocks = unsigned(args.problem.k) / kMxBlock,
+            rows = min(C::kFeatures, args.problem.n - tile.feature);
+  if (blocks <= kVectorBytes / 2 || scales.k_stride != 1 || scales.row_stride > blocks + kVectorBytes) return;
+  const uintptr_t first = reinterpret_cast<uintptr_t>(scales.data) + tile.group * scales.group_stride +
+                          tile.feature * scales.row_stride;
+  const int skipped = -first % kVectorBytes,
+            bytes = ((rows - 1) * int(scales.row_stride) + blocks - skipped) & -kVectorBytes;
+  if (rows > 0 && bytes > 0 && threadIdx.x % kWarp == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + skipped), "r"(bytes));
+}
+
 // One operand's scales within a tile. Each 128 of K has one word a row: a float32, or four e8m0 bytes.
 template <class C>
 class ScaleWords {

@@ -33,7 +33,7 @@ __device__ __forceinline__ void add_scaled(float* acc, const float* sums, const 
 template <class C, int kTokens, int kMaxRun = 128>
 class MainloopBase {
  public:
-  __device__ MainloopBase(Pipeline<C>& pipeline, const Fragment& fragment, float* acc)
+  __device__ MainloopBase(Pipeline<C>& pipeline, Fragment& fragment, float* acc)
       : pipeline_(pipeline), fragment_(fragment), acc_(acc) {}
 
  protected:
@@ -137,7 +137,7 @@ class MainloopBase {
   }
 
   Pipeline<C>& pipeline_;
-  const Fragment& fragment_;
+  Fragment& fragment_;
   float* acc_;
   SmemDescriptor stage_;
   bool next_landed_ = false;

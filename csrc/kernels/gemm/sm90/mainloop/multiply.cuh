@@ -12,7 +12,7 @@ namespace g8::sm90 {
 
 // A binary search over the multiples of kTokenStep from kLow to kHigh.
 template <class C, int kLow, int kHigh>
-__device__ __forceinline__ void multiply_covering(Pipeline<C>& pipeline, const Fragment& fragment, float* acc,
+__device__ __forceinline__ void multiply_covering(Pipeline<C>& pipeline, Fragment& fragment, float* acc,
                                                   int tokens, int k) {
   if constexpr (kLow == kHigh) {
     Mainloop<C, kLow>(pipeline, fragment, acc).run(k);
@@ -31,8 +31,8 @@ __device__ __forceinline__ void multiply_covering(Pipeline<C>& pipeline, const F
 }
 
 template <class C>
-__device__ __forceinline__ void multiply_tile(Pipeline<C>& pipeline, const Fragment& fragment, float* acc,
-                                              int rows, int k) {
+__device__ __forceinline__ void multiply_tile(Pipeline<C>& pipeline, Fragment& fragment, float* acc, int rows,
+                                              int k) {
   if constexpr (C::kTokensOnRows) {
     using Runs = TokenRuns<C>;
     const int own_runs = ceil_div(rows - Runs::first_token(fragment), Runs::kStride);

@@ -1,280 +1,173 @@
 // The mainloop for MXFP4 weights, which it expands to e4m3 in registers.
 //
-// A slice is 128 of K, so it has four blocks in each weight row. Each block is expanded under its scale's
-// ratio to the largest of the four, and that largest scales the slice's sum as it is added in float32.
-// A row in which a ratio is too small for e4m3 takes that slice block by block instead. Either way a slice
-// adds one term to a row's sum, which depends on no other row.
+// Every instruction here shows in the GEMM's time. So each row has one scale for the whole tile, which waits
+// for the epilogue, and each block is expanded under its ratio to that. If a ratio turns out not to fit
+// e4m3, Mxfp4AnyScales takes over from that span on. Its sums differ by powers of two alone, so the
+// bits do not depend on where that happens.
 #pragma once
 
-#include "kernels/gemm/sm90/mainloop/mxfp4_stage.cuh"
+#include "kernels/gemm/sm90/mainloop/mxfp4_any_scales.cuh"
 
 namespace g8::sm90 {
 
-// A slice of weights as the wgmmas take them, with the scale of each row's sum.
-struct ExpandedSlice {
-  uint32_t weights[kMmasPerSlice][4];
-  float scales[2];
-
-  __device__ __forceinline__ void fence() {
-#pragma unroll
-    for (auto& block : weights) fence_operands<4>(block);
-  }
-};
-
 template <class C, int kTokens>
-class Mainloop<C, kTokens, MainloopId::kMxfp4> : public MainloopBase<C, kTokens> {
-  using Base = MainloopBase<C, kTokens>;
-  using Base::acc_, Base::fragment_, Base::pipeline_, Base::kRun, Base::kRunRegisters;
-  using Slice = ExpandedSlice;
-  static constexpr int kSlices = C::kTokenSlices;
+class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kTokens> {
+  using Base = Mxfp4AnyScales<C, kTokens>;
+  using Base::acc_, Base::exists, Base::fragment_, Base::kRun, Base::kRunRegisters, Base::kSlices,
+      Base::partial_, Base::pipeline_;
+  using Codes = Mxfp4Codes<C>;
 
  public:
   using Base::Base;
 
   __device__ __forceinline__ void run(int k) {
     this->clear();
-    // The compiler would load a constant that it can see through again for each use.
-    const uint32_t ones = permute_bytes(kByteOnes, kByteOnes, fragment_.column);
-    const int blocks = uniform(k / kMxBlock);
+    this->blocks_ = uniform(k / kMxBlock);
+    pipeline_.wait_full();
+    const ScaleWindow window(pipeline_, fragment_);
     if constexpr (kOverlaps) {
-      run_overlapped(blocks, ones);
+      run_overlapped(window);
     } else {
-      run_in_turn(blocks, ones);
+      run_in_turn(window);
+    }
+    float (&scales)[2] = fragment_.row_scales;
+    scales[0] = window.top_scale(0), scales[1] = window.top_scale(1);
+    if (__builtin_expect(exists(slice_), 0)) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) acc_[i] *= scales[i / 2 % 2];
+      scales[0] = scales[1] = 1;
+      this->run_with_any_scales(slice_);
     }
   }
 
  private:
-  // A large tile has its SM to itself, and only two warpgroups to fill each other's waits.
-  static constexpr bool kOverlaps = C::kWarpgroups > 1;
+  // Few tokens' wgmmas are too short to hide an expansion, and leave registers for two slices' sums.
+  static constexpr bool kOverlaps = kSlices == 1 || kTokens > 96;
   // The other blocks' codes are loaded after a slice's first wgmma, or ptxas would expand them all before it.
   static constexpr int kEarlyBlocks = 2;
-  static constexpr int kStageBlocks = kSlices * kMmasPerSlice;
 
-  // What a stage's scales come to, for each slice and each of the thread's rows.
-  struct Factors {
-    uint32_t shifts[kSlices][2];
-    float scales[kSlices][2];
-    bool may_be_spoilt;  // in any row of the warpgroup
+  __device__ bool starts_span() const { return unsigned(slice_) % kScaleSpanSlices == 0; }
 
-    __device__ __forceinline__ void take(const Mxfp4Stage<C>& stage, int warpgroup) {
+  __device__ __forceinline__ void load_span(const ScaleWindow& window, const Pipeline<C>& stage) {
+    shifts_ = window.shifts(load_span_scales(stage, fragment_));
+  }
+
+  // Whether any of the warpgroup's rows leaves its window in this span.
+  __device__ __forceinline__ bool strays() const {
+    return this->any_in_own_warpgroup(!ScaleWindow::holds(shifts_, this->own_blocks(slice_)));
+  }
+
+  __device__ __forceinline__ void add(float* acc, const float* sums) const {
 #pragma unroll
-      for (int i = 0; i < 2 * kSlices; ++i) {
-        shifts[i / 2][i % 2] = stage.shifts(i / 2, i % 2);
-        scales[i / 2][i % 2] = stage.largest_scale(i / 2, i % 2);
-      }
-      may_be_spoilt = any_in_warpgroup(stage.may_shift_too_far(), warpgroup);
-    }
-  };
-
-  __device__ int warpgroup() const { return C::kWarpgroups > 1 ? fragment_.warpgroup : 0; }
-
-  // Each block is expanded during the wgmma of the one before, and the next stage's scales are worked out
-  // during this one's last wgmmas. The inner loop runs until it finds a stage that needs a closer look.
-  __device__ __forceinline__ void run_overlapped(int blocks_left, uint32_t ones) {
-#pragma unroll 1
-    do {
-      pipeline_.wait_full();
-      const Mxfp4Stage<C> stage(pipeline_, fragment_, blocks_left);
-      Factors factors;
-      factors.take(stage, warpgroup());
-      if (__builtin_expect(factors.may_be_spoilt, 0) && has_spoilt_rows(stage)) {
-        multiply_carefully(stage);
-        pipeline_.advance();
-        blocks_left -= kStageBlocks;
-        continue;
-      }
-      Slice slice;
-      load_codes<0, kEarlyBlocks>(stage, 0, slice);
-#pragma unroll 1
-      do {
-        blocks_left -= kStageBlocks;
-        multiply_stage(slice, factors, blocks_left, ones);
-      } while (blocks_left > 0 && !factors.may_be_spoilt);
-    } while (blocks_left > 0);
+    for (int i = 0; i < kRunRegisters; ++i) acc[i] += sums[i];
+    fence_operands<kRunRegisters>(acc);
   }
 
   // Into the registers that they are then expanded in.
   template <int kFirstBlock, int kEndBlock>
-  __device__ __forceinline__ static void load_codes(const Mxfp4Codes<C>& stage, int index, Slice& slice) {
+  __device__ __forceinline__ static void load_codes(const Codes& stage, int index, ExpandedSlice& slice) {
 #pragma unroll
     for (int i = 4 * kFirstBlock; i < 4 * kEndBlock; ++i)
       slice.weights[i / 4][i % 4] = stage.codes(index * kMmasPerSlice + i / 4, i % 2, i % 4 / 2);
   }
 
-  // Takes this stage's first codes and its factors, and leaves the next one's in their place.
-  __device__ __forceinline__ void multiply_stage(Slice& slice, Factors& factors, int blocks_after,
-                                                 uint32_t ones) {
-    const Pipeline<C> stage = pipeline_;
-    const SmemDescriptor tokens(stage.tokens(0));
-    pipeline_.advance();
-    // After the last stage there is nothing to wait for. Reading that one again spares a branch.
-    Pipeline<C> next = stage;
-    next.move_to(blocks_after > 0 ? pipeline_.stage() : stage.stage());
+  __device__ __forceinline__ void expand(ExpandedSlice& slice, int block, const uint32_t (&shifts)[2]) const {
 #pragma unroll
-    for (int index = 0; index < kSlices; ++index) {
-      const float scales[] = {factors.scales[index][0], factors.scales[index][1]};
-      this->for_each_run([&](auto first, auto is_last) {
-        const bool ends_stage = is_last && index == kSlices - 1;
-#pragma unroll
-        for (int block = 0; block < kMmasPerSlice; ++block) {
-          uint32_t (&weights)[4] = slice.weights[block];
-          if constexpr (first == 0) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-              weights[i] = E2m1Table(byte_of(factors.shifts[index][i % 2], block), ones)(weights[i]);
-            fence_operands<4>(weights);
-          }
-          if (first == 0 || block == 0) cute::warpgroup_arrive();
-          wgmma_e4m3<kRun>(partial_, weights,
-                           tokens.at(index * C::kTokenSliceBytes + first * kSliceBytes + block * kMmaBytes),
-                           block > 0);
-          if (first == 0 && block == 0)
-            load_codes<kEarlyBlocks, kMmasPerSlice>(Mxfp4Codes<C>(stage, fragment_), index, slice);
-        }
-        cute::warpgroup_commit_batch();
-        if (ends_stage) {
-          if (blocks_after > 0) pipeline_.wait_full();
-          factors.take(Mxfp4Stage<C>(next, fragment_, blocks_after), warpgroup());
-        }
-        cute::warpgroup_wait<0>();
-        fence_operands<kRunRegisters>(partial_);
-        if (is_last)
-          load_codes<0, kEarlyBlocks>(Mxfp4Codes<C>(ends_stage ? next : stage, fragment_),
-                                      (index + 1) % kSlices, slice);
-        if (ends_stage) stage.release();
-        add_scaled<kRunRegisters>(acc_ + first / 2, partial_, scales);
-      });
-    }
+    for (int i = 0; i < 4; ++i)
+      slice.weights[block][i] = E2m1Table(byte_of(shifts[i % 2], block), ones_)(slice.weights[block][i]);
+    fence_operands<4>(slice.weights[block]);
   }
 
   // Expands a whole stage, and then multiplies it.
-  __device__ __forceinline__ void run_in_turn(int blocks_left, uint32_t ones) {
+  __device__ __forceinline__ void run_in_turn(const ScaleWindow& window) {
+#pragma unroll 1
+    while (true) {
+      const Pipeline<C> current = pipeline_;
+      const SmemDescriptor tokens(current.tokens(0));
+      if (starts_span()) load_span(window, current);
+      ExpandedSlice slices[kSlices];
+#pragma unroll
+      for (int index = 0; index < kSlices; ++index) {
+        const uint32_t shifts[] = {shifts_.of(slice_ + index, 0), shifts_.of(slice_ + index, 1)};
+        load_codes<0, kMmasPerSlice>(this->codes_at(current), index, slices[index]);
+#pragma unroll
+        for (int block = 0; block < kMmasPerSlice; ++block) expand(slices[index], block, shifts);
+      }
+      if (__builtin_expect(starts_span() && strays(), 0)) return;
+      const auto issue = [&] {
+#pragma unroll
+        for (int i = 0; i < kSlices * kMmasPerSlice; ++i) {
+          const int index = i % kSlices, block = i / kSlices;
+          wgmma_e4m3<kRun>(partial_ + index * kRunRegisters, slices[index].weights[block],
+                           tokens.at(index * C::kTokenSliceBytes + block * kMmaBytes), block > 0);
+        }
+      };
+      run_wgmmas<kSlices * kRunRegisters>(partial_, issue, [&] { pipeline_.advance_now(); });
+      current.release();
+#pragma unroll
+      for (int index = 0; index < kSlices; ++index) add(acc_, partial_ + index * kRunRegisters);
+      if (!exists(slice_ += kSlices)) return;
+      pipeline_.wait_full();
+    }
+  }
+
+  // Each block is expanded during the wgmma of the one before, and the next slice's shifts are found during
+  // this one's last wgmmas.
+  __device__ __forceinline__ void run_overlapped(const ScaleWindow& window) {
+    load_span(window, pipeline_);
+    Codes stage = this->codes_at(pipeline_);
+    SmemDescriptor tokens(pipeline_.tokens(0));
+    uint32_t shifts[] = {shifts_.of(0, 0), shifts_.of(0, 1)};
+    ExpandedSlice slice;
+    load_codes<0, kEarlyBlocks>(stage, 0, slice);
+    if (__builtin_expect(strays(), 0)) return;
+    bool goes_on;
 #pragma unroll 1
     do {
-      pipeline_.wait_full();
-      const Mxfp4Stage<C> stage(pipeline_, fragment_, blocks_left);
-      // After the branch below, these would run once the wgmmas had ended, with nothing to hide them.
-      pipeline_.advance_now();
-      blocks_left -= kStageBlocks;
-      asm volatile("" : "+r"(blocks_left));
-      Slice slices[kSlices];
+      const Pipeline<C> current = pipeline_;
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) slices[slice] = expand(stage, slice, ones);
-      if (__builtin_expect(any_in_warpgroup(stage.may_shift_too_far(), warpgroup()), 0) &&
-          has_spoilt_rows(stage)) {
-        multiply_carefully(stage);
-      } else {
-        multiply<kSlices>(stage, slices, 0, [&] { stage.place.release(); });
+      for (int index = 0; index < kSlices; ++index) {
+        this->for_each_run([&](auto first, auto is_last) {
+          const bool ends_stage = is_last && index == kSlices - 1;
+#pragma unroll
+          for (int block = 0; block < kMmasPerSlice; ++block) {
+            if (first == 0) expand(slice, block, shifts);
+            if (first == 0 || block == 0) cute::warpgroup_arrive();
+            wgmma_e4m3<kRun>(partial_, slice.weights[block],
+                             tokens.at(index * C::kTokenSliceBytes + first * kSliceBytes + block * kMmaBytes),
+                             block > 0);
+            if (first == 0 && block == 0) load_codes<kEarlyBlocks, kMmasPerSlice>(stage, index, slice);
+          }
+          cute::warpgroup_commit_batch();
+          if (is_last) ++slice_;
+          if (ends_stage) {
+            pipeline_.advance();
+            // After the last stage there is nothing to wait for. Reading that one again spares a branch.
+            Pipeline<C> next = current;
+            next.follow_if(exists(slice_), pipeline_);
+            next.wait_full();
+            stage = this->codes_at(next), tokens = SmemDescriptor(next.tokens(0));
+            goes_on = exists(slice_);
+            if (starts_span()) {
+              load_span(window, next);
+              goes_on &= !strays();
+            }
+          }
+          if (is_last) shifts[0] = shifts_.of(slice_, 0), shifts[1] = shifts_.of(slice_, 1);
+          cute::warpgroup_wait<0>();
+          fence_operands<kRunRegisters>(partial_);
+          if (is_last) load_codes<0, kEarlyBlocks>(stage, (index + 1) % kSlices, slice);
+          if (ends_stage) current.release();
+          add(acc_ + first / 2, partial_);
+        });
       }
-    } while (blocks_left > 0);
+    } while (goes_on);
   }
 
-  __device__ __forceinline__ static Slice expand(const Mxfp4Stage<C>& stage, int slice, uint32_t ones) {
-    Slice expanded;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t shifts = stage.shifts(slice, half);
-      expanded.scales[half] = stage.largest_scale(slice, half);
-#pragma unroll
-      for (int block = 0; block < kMmasPerSlice; ++block) {
-        stage.expand(slice * kMmasPerSlice + block, half, E2m1Table(byte_of(shifts, block), ones),
-                     expanded.weights[block]);
-      }
-    }
-    return expanded;
-  }
-
-  // Adds the products of kParts slices, from the stage's `first_slice`. Each is summed apart. `after` is
-  // called when the last wgmma is done.
-  template <int kParts, class After>
-  __device__ __forceinline__ void multiply(const Mxfp4Stage<C>& stage, Slice* parts, int first_slice,
-                                           After after) {
-    const SmemDescriptor tokens(stage.place.tokens(first_slice));
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) parts[part].fence();
-    this->for_each_run([&](auto first, auto is_last) {
-      run_wgmmas<kParts * kRunRegisters>(partial_, [&] {
-#pragma unroll
-        for (int i = 0; i < kParts * kMmasPerSlice; ++i) {
-          const int part = i % kParts, block = i / kParts;
-          wgmma_e4m3<kRun>(partial_ + part * kRunRegisters, parts[part].weights[block],
-                           tokens.at(part * C::kTokenSliceBytes + first * kSliceBytes + block * kMmaBytes),
-                           block > 0);
-        }
-      });
-      if constexpr (is_last) after();
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        add_scaled<kRunRegisters>(acc_ + first / 2, partial_ + part * kRunRegisters, parts[part].scales);
-    });
-  }
-
-  __device__ __forceinline__ bool has_spoilt_rows(const Mxfp4Stage<C>& stage) const {
-    bool has_any = false;
-#pragma unroll 1
-    for (int i = 0; i < 2 * kSlices; ++i) has_any |= is_inexact(stage, i / 2, i % 2);
-    return any_in_warpgroup(has_any, warpgroup());
-  }
-
-  // Each row takes its term of a slice from one of the two ways, and zero from the other.
-  __device__ __forceinline__ void multiply_carefully(const Mxfp4Stage<C>& stage) {
-#pragma unroll 1
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const bool is_spoilt[] = {is_inexact(stage, slice, 0), is_inexact(stage, slice, 1)};
-      multiply_by_blocks<0>(stage, slice, is_spoilt);
-      Slice expanded = expand(stage, slice, kByteOnes);
-#pragma unroll
-      for (int i = 0; i < 4 * kMmasPerSlice; ++i) {
-        if (is_spoilt[i % 2]) expanded.weights[i / 4][i % 4] = 0;
-      }
-      multiply<1>(stage, &expanded, slice, [] {});
-    }
-    stage.place.release();
-  }
-
-  // A quantizer gives a block of zeros the least scale, which does no harm.
-  __device__ __forceinline__ bool is_inexact(const Mxfp4Stage<C>& stage, int slice, int half) const {
-    const uint32_t shifts = stage.shifts(slice, half);
-    uint32_t lost = 0;
-#pragma unroll 1
-    for (int block = 0; block < kMmasPerSlice; ++block) {
-      const int in_stage = slice * kMmasPerSlice + block;
-      if (byte_of(shifts, block) > kMaxE2m1Shift)
-        lost |= stage.codes(in_stage, half, 0) | stage.codes(in_stage, half, 1);
-    }
-    return any_in_row(lost & 0x7777);
-  }
-
-  // A few tokens at a time, since their terms need registers of their own.
-  template <int kFirst>
-  __device__ __forceinline__ void multiply_by_blocks(const Mxfp4Stage<C>& stage, int slice,
-                                                     const bool (&is_wanted)[2]) {
-    constexpr int kCount = smaller(kTokens - kFirst, C::kWarpgroups > 1 ? 48 : 32);
-    float terms[kCount / 2] = {};
-#pragma unroll 1
-    for (int block = 0; block < kMmasPerSlice; ++block) {
-      uint32_t weights[4];
-      float scales[2], sums[kCount / 2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        stage.expand(slice * kMmasPerSlice + block, half, E2m1Table(0), weights);
-        const float scale = e8m0_to_float(byte_of(stage.scale_bytes(slice, half), block));
-        scales[half] = is_wanted[half] ? scale : 0;
-      }
-      fence_operands<4>(weights);
-      const SmemDescriptor tokens(stage.place.tokens(slice) + block * kMmaBytes);
-      run_wgmmas<kCount / 2>(
-          sums, [&] { wgmma_e4m3<kCount>(sums, weights, tokens.at(kFirst * kSliceBytes), false); });
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) terms[i] = fmaf(sums[i], scales[i / 2 % 2], terms[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) acc_[kFirst / 2 + i] += terms[i];
-    fence_operands<kCount / 2>(acc_ + kFirst / 2);
-    if constexpr (kFirst + kCount < kTokens) multiply_by_blocks<kFirst + kCount>(stage, slice, is_wanted);
-  }
-
-  float partial_[kSlices * kRunRegisters];
+  int slice_ = 0;     // of K, the next to multiply
+  SpanWords shifts_;  // of its span
+  // The compiler would load a constant that it can see through again for each use.
+  const uint32_t ones_ = permute_bytes(kByteOnes, kByteOnes, fragment_.column);
 };
 
 }  // namespace g8::sm90

@@ -11,21 +11,25 @@ namespace g8::sm90 {
 template <class C>
 class Mxfp4Codes {
   static constexpr int kRowBytes = C::kWeightRowBytes;
+  static_assert(C::kWeightSlices == 1);
 
  public:
-  __device__ __forceinline__ Mxfp4Codes(const Pipeline<C>& pipeline, const Fragment& fragment)
-      : weights_(cute::cast_smem_ptr_to_uint(pipeline.weights(0))) {
+  // Where they start in any stage.
+  __device__ __forceinline__ static uint32_t offset(const Fragment& fragment) {
     const unsigned row = fragment.row % C::kFeatures;
     const unsigned swizzle = row * kRowBytes / kSliceBytes % (kRowBytes / kVectorBytes);
-    first_code_ = row * kRowBytes + swizzle * kVectorBytes + fragment.column;
+    return row * kRowBytes + swizzle * kVectorBytes + fragment.column;
   }
+
+  __device__ __forceinline__ Mxfp4Codes(const Pipeline<C>& pipeline, uint32_t offset)
+      : first_(cute::cast_smem_ptr_to_uint(pipeline.weights(0)) + offset) {}
 
   // The thread's eight codes of a block, as the wgmma wants them: four from each 16.
   __device__ __forceinline__ uint32_t codes(int block, int half, int part) const {
     uint32_t codes;
     asm volatile("ld.shared.u16 %0, [%1];"
                  : "=r"(codes)
-                 : "r"(weights_ + (first_code_ ^ block * kVectorBytes) + half * 8 * kRowBytes + part * 8)
+                 : "r"((first_ ^ block * kVectorBytes) + half * 8 * kRowBytes + part * 8)
                  : "memory");
     return codes;
   }
@@ -37,55 +41,76 @@ class Mxfp4Codes {
   }
 
  private:
-  uint32_t weights_;
-  uint32_t first_code_;
+  uint32_t first_;
 };
 
-// Those codes with their scales. Four lanes have the same rows, so each works on the scales of one row and
-// slice, and they exchange the results.
+// A word for each of the thread's rows in each slice of a span. Four lanes have the same rows, and each holds
+// one slice's words.
+struct SpanWords {
+  uint32_t own[2];
+
+  __device__ static int own_slice(const Fragment& fragment) { return fragment.column / 2u; }
+
+  // `slice` may count from the start of K.
+  __device__ __forceinline__ uint32_t of(int slice, int half) const {
+    return __shfl_sync(kAllLanes, own[half], slice, kScaleSpanSlices);
+  }
+};
+
 template <class C>
-class Mxfp4Stage : public Mxfp4Codes<C> {
-  static constexpr int kSlices = C::kTokenSlices;
-  static constexpr int kRowLanes = 4;
-  static_assert(C::kWeightSlices == 1 && 2 * kSlices <= kRowLanes);
+__device__ __forceinline__ const uint32_t* row_scales(const Pipeline<C>& pipeline, const Fragment& fragment,
+                                                      int half) {
+  return pipeline.weight_scales(0) +
+         (fragment.row % unsigned{C::kFeatures} + 8 * half) * Mxfp4Scales<C>::kRowWords;
+}
+
+// The e8m0 bytes of the span that starts at this stage.
+template <class C>
+__device__ __forceinline__ SpanWords load_span_scales(const Pipeline<C>& pipeline, const Fragment& fragment) {
+  SpanWords scales;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t* words = row_scales(pipeline, fragment, half) + SpanWords::own_slice(fragment);
+    scales.own[half] = __funnelshift_r(words[0], words[1], 8 * fragment.scale_skew);
+  }
+  return scales;
+}
+
+// The scales that a row's blocks can be expanded under together: a top one, and kMaxE2m1Shift below it. They
+// lie around its first block's.
+class ScaleWindow {
+  static constexpr uint32_t kAboveFirst = 5;
+  // Between these, no sum leaves float32's normal numbers, whether it has been scaled or not.
+  static constexpr uint32_t kLeastTop = 48, kMostTop = 192;
 
  public:
-  // `blocks_left` counts from the stage's start to the end of K.
-  __device__ __forceinline__ Mxfp4Stage(const Pipeline<C>& pipeline, const Fragment& fragment,
-                                        int blocks_left)
-      : Mxfp4Codes<C>(pipeline, fragment), place(pipeline) {
-    const unsigned row = fragment.row % C::kFeatures, lane = fragment.column / 2u;
-    const int half = lane % 2, slice = lane / 2 % kSlices;
-    const uint32_t* words = pipeline.weight_scales(0) + (row + 8 * half) * Mxfp4Scales<C>::kRowWords + slice;
-    bytes_ = __funnelshift_r(words[0], words[1], 8 * fragment.scale_skew);
-    if (blocks_left < kSlices * kMmasPerSlice) {
-      // Blocks past the end of K hold zeros, and take the first block's scale, or the least.
-      const int blocks = min(blocks_left - slice * kMmasPerSlice, kMmasPerSlice);
-      bytes_ = blocks > 0 ? permute_bytes(bytes_, 0, 0x3210 & (1 << 4 * blocks) - 1) : 0;
+  template <class C>
+  __device__ __forceinline__ ScaleWindow(const Pipeline<C>& first_stage, const Fragment& fragment) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t first =
+          reinterpret_cast<const uint8_t*>(row_scales(first_stage, fragment, half))[fragment.scale_skew];
+      tops_[half] = min(max(first + kAboveFirst, kLeastTop), kMostTop) * kByteOnes;
+      asm volatile("" : "+r"(tops_[half]));  // or it is worked out again for each span
     }
-    const uint32_t largest = largest_byte(bytes_);
-    shifts_ = largest * kByteOnes - bytes_;
-    largest_ = e8m0_to_float(largest);
   }
 
-  // A quick test of this lane's scales, which flags shifts from 8 on.
-  __device__ bool may_shift_too_far() const { return shifts_ & 0xf8f8f8f8; }
+  __device__ float top_scale(int half) const { return __uint_as_float(tops_[half] >> 24 << 23); }
 
-  // The e8m0 bytes of a row's four blocks, the largest of them, and each one's distance below that.
-  __device__ uint32_t scale_bytes(int slice, int half) const { return from_lane(bytes_, slice, half); }
-  __device__ float largest_scale(int slice, int half) const { return from_lane(largest_, slice, half); }
-  __device__ uint32_t shifts(int slice, int half) const { return from_lane(shifts_, slice, half); }
+  // How far below the top each block's scale is.
+  __device__ __forceinline__ SpanWords shifts(const SpanWords& scales) const {
+    return {{tops_[0] - scales.own[0], tops_[1] - scales.own[1]}};
+  }
 
-  const Pipeline<C> place;  // as it was at this stage
+  // Whether the first `blocks` of this lane's own shifts all lie inside.
+  __device__ __forceinline__ static bool holds(const SpanWords& shifts, int blocks) {
+    constexpr uint32_t kRoom = (15 - kMaxE2m1Shift) * kByteOnes;
+    const uint32_t bits = shifts.own[0] | shifts.own[0] + kRoom | shifts.own[1] | shifts.own[1] + kRoom;
+    return !(bits & __funnelshift_rc(0xf0f0f0f0, 0, max(32 - 8 * blocks, 0)));
+  }
 
  private:
-  template <class T>
-  __device__ __forceinline__ static T from_lane(T value, int slice, int half) {
-    return __shfl_sync(kAllLanes, value, 2 * slice + half, kRowLanes);
-  }
-
-  uint32_t bytes_, shifts_;
-  float largest_;
+  uint32_t tops_[2];  // in each byte
 };
 
 }  // namespace g8::sm90
