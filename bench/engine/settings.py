@@ -40,6 +40,13 @@ def meet_in_file(path: Path) -> None:
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{path}"
 
 
+def spare_vllm_its_samplers() -> None:
+    """As it starts, it would run every kind of sampling, whose Triton kernels compile for a minute. We need one."""
+    from vllm import SamplingParams
+
+    SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0))
+
+
 def spare_vllm_a_second_import() -> None:
     """It would inspect the model's class in a new process, in case that touched the GPU."""
     from vllm.model_executor.models import registry

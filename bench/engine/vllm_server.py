@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .settings import VLLM_OPTIONS, spare_vllm_a_second_import
+from .settings import VLLM_OPTIONS, spare_vllm_a_second_import, spare_vllm_its_samplers
 
 # isort: split
 import vllm.v1.worker.gpu_worker  # noqa: F401  (now, and not once the engine's turn has come)
@@ -38,6 +38,7 @@ def _experts_name(network: Any) -> str:
 class VllmServer:
     def __init__(self, setup: Setup) -> None:
         spare_vllm_a_second_import()
+        spare_vllm_its_samplers()
         compilation = {} if setup.is_compiled else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
         setup.wait_for_turn()
         self._llm = LLM(

@@ -44,7 +44,7 @@ def _random_model(config, expert_seed):
     model.get_input_embeddings().weight.normal_()
     torch.manual_seed(expert_seed + 1)
     for name, weight in model.named_parameters():
-        if ".experts." in name:
+        if "experts." in name:  # the shared ones too
             weight.normal_(std=0.5 if "bias" in name else 1.4 / weight.shape[-1] ** 0.5)
     return model
 

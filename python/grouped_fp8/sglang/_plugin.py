@@ -6,6 +6,7 @@ from typing import Any
 from .._engines import BACKEND, is_on_command_line
 from ._hopper_mxfp8 import after_min_capability, around_dense_method
 from ._name import FLAG, RELEASES, is_named
+from ._shared_experts import after_shared_experts
 
 
 def _runner_core(config: Any) -> Any:
@@ -42,6 +43,8 @@ def register() -> None:
     fp8 = "sglang.srt.layers.quantization.fp8"
     HookRegistry.register(f"{fp8}.Fp8Config.get_min_capability", after_min_capability, HookType.AFTER)
     HookRegistry.register(f"{fp8}.Fp8LinearMethod.__init__", around_dense_method, HookType.AROUND)
+    layout = "sglang.srt.layers.moe.utils.resolve_shared_experts_config"
+    HookRegistry.register(layout, after_shared_experts, HookType.AFTER)
     register_moe_runner_core(BACKEND, _runner_core)
     server_args.add_moe_runner_backend_choices([BACKEND])
     server_args.add_mxfp8_moe_runner_backend_choices([BACKEND])  # or SGLang replaces our name for such a model

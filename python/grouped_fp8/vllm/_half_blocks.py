@@ -6,6 +6,7 @@ block is partial, and every other scale describes it. So nothing is padded, and 
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
@@ -27,6 +28,8 @@ def has_half_blocks(method: Any) -> bool:
 
 
 def _move_to_end(weights: Tensor, dim: int, count: int) -> None:
+    if weights.element_size() == 1:  # on a GPU, torch cannot roll FP8
+        weights = weights.view(torch.uint8)
     for weight in weights:  # one expert at a time, so that there is never a second copy
         weight.copy_(weight.roll(-count, dim))
 

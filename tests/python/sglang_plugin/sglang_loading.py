@@ -56,9 +56,9 @@ def run(layer, x, weights, ids):
     return layer(x.clone(), StandardTopKOutput(weights, ids, None))
 
 
-def check(model, up, down, recipe, path=EXPERTS, **options):
+def check(model, up, down, recipe, path=EXPERTS, factor=1, **options):
     layer = model.get_submodule(path)
     assert layer.runner_backend.value == "grouped_fp8"
     inputs = routing(layer)
-    wanted = expected(*inputs, up.to(DEVICE), down.to(DEVICE), recipe, **options)
+    wanted = factor * expected(*inputs, up.to(DEVICE), down.to(DEVICE), recipe, **options)
     assert error(run(layer, *inputs), wanted) < tolerance(DEVICE)

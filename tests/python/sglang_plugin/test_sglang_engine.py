@@ -21,6 +21,8 @@ def checkpoint(folder, format, seed):
     """Returns the model, quantized as the engine will hold it."""
     if format == "gpt-oss":
         save(model := build_gpt_oss(seed, hidden=960, inner=960, layers=2), folder, "mxfp4")
+    elif format == "glm-plain-shared":
+        save(model := build_glm(seed, **SIZES), folder, "rowwise")
     elif format == "glm":
         write_with_dense(model := build_glm(seed, **SIZES), folder, "fp8-block", "shared_experts")
     elif format == "dense-mxfp8":
@@ -47,9 +49,10 @@ def test_parallelism_on_two_ranks(tmp_path, format, ep_size):
 
 
 @pytest.mark.gpu
-def test_a_shared_expert_and_the_routed_scaling_factor(tmp_path):
-    """SGLang fuses the former, and leaves the latter to us."""
-    check(tmp_path, "glm", updates=0)
+@pytest.mark.parametrize("format", ["glm", "glm-plain-shared"], ids=["fused", "unquantized"])
+def test_a_shared_expert_and_the_routed_scaling_factor(tmp_path, format):
+    """SGLang leaves the latter to us."""
+    check(tmp_path, format, updates=0)
 
 
 @pytest.mark.parametrize("format", ["fp8-block", *(pytest.param(name, marks=pytest.mark.gpu) for name in OTHERS)])

@@ -9,7 +9,7 @@ import vllm_setup  # noqa: F401
 
 # isort: split
 import torch
-from bench.engine.settings import VLLM_OPTIONS, spare_vllm_a_second_import
+from bench.engine.settings import VLLM_OPTIONS, spare_vllm_a_second_import, spare_vllm_its_samplers
 from engine_runs import NEW_TOKENS, PROMPTS, SCORED, Reply, pose_as_own_host, shares_one_gpu
 from vllm import LLM, SamplingParams
 from vllm.distributed import get_world_group
@@ -72,6 +72,7 @@ def main(result, options, first, *later):
     if RANKS > 1:
         options |= join_ranks(Path(result).with_name("group"), is_data_parallel)
     spare_vllm_a_second_import()
+    spare_vllm_its_samplers()
     llm = LLM(first, **options)
     prompts = (PROMPTS[:3], PROMPTS[3:])[RANK] if is_data_parallel else PROMPTS  # uneven on purpose
     answers = [replies(llm, prompts)]
