@@ -1,6 +1,7 @@
 """Tokens a second of whole models in vLLM and SGLang, with our backend and with their own."""
 
 import argparse
+import signal
 import statistics
 import sys
 import tempfile
@@ -49,11 +50,12 @@ def _parse() -> argparse.Namespace:
 
 
 class Races:
-    """Two whole models fill the GPU, so the cases run in turn. Each pair imports while the one before it runs."""
+    """Two whole models fill the GPU, so the cases run in turn. All the engines import at once, beforehand."""
 
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
         self._arguments, self._stack, self._start = arguments, stack, time.monotonic()
         self._root = Path(tempfile.mkdtemp(prefix="bench-engine-"))  # kept, for the engines' logs
+        self._engines: list[Engine] = []
 
     def _say(self, text: str) -> None:
         print(f"{time.monotonic() - self._start:4.0f} s  {text}", file=sys.stderr, flush=True)
@@ -64,6 +66,7 @@ class Races:
         setup = Setup(name, backend, model_for(recipe, layers), folder, arguments.compile, arguments.sglang_attention)
         engine = Engine(setup, [LOADS[load] for load in arguments.loads])
         self._stack.callback(engine.stop)
+        self._engines.append(engine)
         return engine
 
     def pair(self, case: str) -> dict[str, Engine]:
@@ -95,6 +98,8 @@ class Races:
                 f"the log-probabilities of {ours.experts} and {default.experts} correlate {correlation:.4f}; two "
                 f"different backends must reach {_MIN_CORRELATION}"
             )
+        for engine in self._engines:  # so that no import takes the host's time from these two
+            engine.wait_for_imports(deadline)
         self._say(f"{case} has started")
         timers = {role: partial(engine.tokens_per_second, patience=arguments.patience) for role, engine in pair.items()}
         turns = {(load, role): partial(timers[role], LOADS[load]) for load in arguments.loads for role in pair}
@@ -118,14 +123,14 @@ def main() -> None:
     arguments = _parse()
     cases = arguments.cases
     record: Record = {"heading": _heading(arguments), "races": []}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the engines are stopped too
     with ExitStack() as stack:
         races = Races(arguments, stack)
-        pairs = [races.pair(cases[0])]
+        pairs = {case: races.pair(case) for case in cases}
         failures = {} if arguments.warm else races.rehearse()
-        for index, case in enumerate(cases):
-            pairs += map(races.pair, cases[index + 1 : index + 2])
+        for case, pair in pairs.items():
             try:
-                outcome = {"failure": failures[case]} if case in failures else races.race(case, pairs[index])
+                outcome = {"failure": failures[case]} if case in failures else races.race(case, pair)
             except EngineError as error:
                 outcome = {"failure": str(error)}
             model = model_for(_CASES[case][1], arguments.layers)
@@ -133,7 +138,7 @@ def main() -> None:
             record["races"].append(described | outcome)
             save(record, arguments.output)
             text = REPORT.write(record, arguments.output)
-            for engine in pairs[index].values():
+            for engine in pair.values():
                 engine.stop()
     print(text)
     sys.exit(any("failure" in race for race in record["races"]))

@@ -38,7 +38,12 @@ class Setup:
         """The engine may take the GPU's memory once this file exists. Until then it only imports."""
         return self.folder / "turn"
 
+    @property
+    def imported(self) -> Path:
+        return self.folder / "imported"
+
     def wait_for_turn(self) -> None:
+        self.imported.touch()
         while not self.turn.exists():
             time.sleep(0.05)
 

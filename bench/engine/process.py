@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -32,9 +33,6 @@ def _start(setup: Setup) -> Server:
 
 
 def _serve(pipe: Connection, setup: Setup, loads: list[Load]) -> None:
-    with (setup.folder / "log").open("w") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
     server, vocabulary = _start(setup), setup.model.vocabulary
     try:
         for load in loads:  # compiles what is left to compile
@@ -46,7 +44,17 @@ def _serve(pipe: Connection, setup: Setup, loads: list[Load]) -> None:
             pipe.send(tokens_per_second(server, load, vocabulary))
     finally:
         server.stop()
-    os._exit(0)  # an orderly exit takes seconds, while the next engines wait for the memory
+
+
+def _run(pipe: Connection, setup: Setup, loads: list[Load]) -> None:
+    with (setup.folder / "log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    try:
+        _serve(pipe, setup, loads)
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)  # an orderly exit takes seconds, or hangs after an error, while the next engines wait for the memory
 
 
 class Engine:
@@ -58,16 +66,24 @@ class Engine:
         setup.model.write(setup.folder)
         self._setup, self._is_ready = setup, False
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, setup, loads))
+        self._process = context.Process(target=_run, args=(theirs, setup, loads))
         self._process.start()
         theirs.close()
 
+    def _send(self, load: Load | None) -> None:
+        with suppress(ConnectionError):  # `_receive` reports an engine that has stopped
+            self._pipe.send(load)
+
     def _receive(self, deadline: float) -> Any:
-        with suppress(EOFError):
+        with suppress(EOFError, ConnectionError):
             if self._pipe.poll(max(0, deadline - time.monotonic())):
                 return self._pipe.recv()
         fault = "stopped" if time.monotonic() < deadline else "ran out of time"
         raise EngineError(f"the engine with the backend {self._setup.backend!r} {fault}; see {self._setup.folder}/log")
+
+    def wait_for_imports(self, deadline: float) -> None:
+        while self._process.is_alive() and not self._setup.imported.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def begin(self) -> None:
         self._setup.turn.touch()
@@ -78,13 +94,12 @@ class Engine:
         return greeting
 
     def tokens_per_second(self, load: Load, patience: float) -> float:
-        self._pipe.send(load)
+        self._send(load)
         return self._receive(time.monotonic() + patience)
 
     def stop(self) -> None:
         if self._is_ready:
-            with suppress(BrokenPipeError):
-                self._pipe.send(None)
+            self._send(None)
             self._process.join(10)
         self._process.kill()  # SGLang's own processes end with their parent
         self._process.join()

@@ -1,6 +1,7 @@
 """SGLang, whose scheduler holds the model in a process of its own."""
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from .settings import SGLANG_OPTIONS, meet_in_file
@@ -20,6 +21,7 @@ def _run_scheduler(setup: Setup, *arguments: Any) -> None:
         layer: Any = next(iter(expert_layers(network).values()))
         (setup.folder / "experts").write_text(layer.runner_backend.value)
 
+    import_module("sglang.srt.models.registry")  # every model's code; now, and not once the engine's turn has come
     loader.initialize_dummy_weights = draw_weights
     setup.wait_for_turn()
     run_scheduler_process(*arguments)
