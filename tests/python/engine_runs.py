@@ -79,10 +79,10 @@ def distances(replies, model):
     return [round(((torch.tensor(got) - wanted).abs().mean() / wanted.std()).item(), 4) for got, wanted in pairs]
 
 
-def check_replies(replies, models):
+def check_replies(replies, models, tolerance=TOLERANCE):
     """There is a float32 model for each checkpoint."""
     apart = [distances(*pair) for pair in zip(replies, models, strict=True)]
     print("from float32:", apart)
-    assert all(distance < TOLERANCE for phases in apart for distance in phases)
+    assert all(distance < tolerance for phases in apart for distance in phases)
     for later in replies[1:]:  # so the experts matter, and the graphs saw the new ones
         assert min(distances(later, models[0])) > 5 * TOLERANCE

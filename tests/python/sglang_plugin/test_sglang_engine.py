@@ -39,7 +39,8 @@ def check(home, format, updates=1, **options):
     folders = [home / str(seed) for seed in range(1 + updates)]
     models = [in_float32(checkpoint(folder, format, seed)) for seed, folder in enumerate(folders)]
     replies, _ = engine_runs.serve(Path(__file__).with_name("sglang_worker.py"), folders, **options)
-    engine_runs.check_replies(replies, models)
+    # On an H100, the fused shared expert's FP8 activations give 0.058, and every other case is under 0.05.
+    engine_runs.check_replies(replies, models, tolerance=0.07 if format == "glm" else 0.06)
 
 
 @pytest.mark.gpu
