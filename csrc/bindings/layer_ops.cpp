@@ -78,6 +78,7 @@ Tensor Layer::run(const OptionalTensor& out, ScalarType out_dtype) const {
   if (down_args.problem.groups != up_args.problem.groups || down_args.problem.n != hidden)
     refuse("moe", "w_down must have w_up's groups, and a row for each column of x");
   down_args.problem.has_row_weights = weighs_in_gemm();
+  up_args.problem.picks = down_args.problem.picks = std::max(picks.per_token(), 1);
 
   // Any copies of the weights are made first, so that both GEMMs may load them early.
   const Tensor w_up = set_weights(up_args, up.w, up.scale, up.bias, call.gpu());

@@ -57,10 +57,12 @@ struct Problem {
   int likely_unused_rows = 0;    // a hint for planning
   bool has_row_weights = false;  // each row of the result is multiplied by its own, before it is rounded
   Epilogue epilogue = Epilogue::kStore;
+  int picks = 1;  // of each token, in a layer. They seldom name one group twice
 
   G8_HOST_DEVICE constexpr bool is_wgrad() const { return kind == GemmKind::kWgrad; }
   constexpr int weight_row_bytes() const { return k / weights_per_byte(scaling); }
   constexpr int likely_rows() const { return m - likely_unused_rows; }
+  constexpr int likely_most_rows() const { return m / picks; }  // of one group
 };
 
 // Whether the host knows each group's rows of the output.

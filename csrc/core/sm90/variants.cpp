@@ -15,7 +15,7 @@ constexpr double kMinGatheredBytes = 8 << 20;
 constexpr double kMaxGatheringFeatures = 2048, kMaxBlockScaledFeatures = 1280, kMaxGatingFeatures = 6144;
 
 // The cost model was fitted to plain GEMMs. A gating one still wins where it predicts this loss.
-constexpr double kGatingAllowance = 1.08;
+constexpr double kGatingAllowance = 1.08, kBlockScaledGatingAllowance = 1.15;
 
 // A masked call is planned for full slabs, which often hold only this many rows.
 constexpr int kSmallGroupRows = 32;
@@ -50,8 +50,9 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
   const double separate = model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.gate_pass_cycles();
   // A tile that is partly empty takes as long as a full one, and leaves its stages half filled.
   const double filled = double(problem.n) / round_up(problem.n, kTiles[sm90_256x128_c2].features);
-  if (!best || best->cost > (getenv("G8_GA") ? atof(getenv("G8_GA")) : kGatingAllowance) * filled * separate)
-    return std::nullopt;
+  const double allowance =
+      problem.scaling == Scaling::kBlock128 ? kBlockScaledGatingAllowance : kGatingAllowance;
+  if (!best || best->cost > allowance * filled * separate) return std::nullopt;
   return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
 }
 
@@ -62,8 +63,7 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
   const double most_features = problem.epilogue == Epilogue::kGate ? kMaxGatingFeatures
                                : is_like_rowwise                   ? kMaxGatheringFeatures
                                                                    : kMaxBlockScaledFeatures;
-  const bool pays = copies * problem.k >= kMinGatheredBytes &&
-                    problem.n * rows <= (getenv("G8_GF") ? atof(getenv("G8_GF")) : most_features) * copies;
+  const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
   if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
 
   problem.token_loader = TokenLoader::kGather;
@@ -104,7 +104,7 @@ std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, cons
     divide(small, plan, kSmallGroupRows);
     return small;
   }
-  const bool may_be_hot = !is_masked && problem.m > 2 * kHotGroupRows;
+  const bool may_be_hot = !is_masked && problem.likely_most_rows() > 2 * kHotGroupRows;
   if (may_be_hot && !plan.kernel->mainloop().expands_tokens && weight_bytes >= kMinHotSplitBytes) {
     Plan large = make_plan(problem, gpu, {sm90_128x256, overrides.sm_limit, kHotGroupRows});
     divide(plan, large, kHotGroupRows);

@@ -35,6 +35,9 @@ struct Config {
   static constexpr MainloopId kMainloop = kMainloopId;
   static constexpr TokenLoader kTokenLoader = kLoader;
   static constexpr bool kPreloads = kLoader == TokenLoader::kLateTma;
+  // A tile of short K waits for the busier producer warp, which with 4-bit weights is the scale warp.
+  static constexpr bool kTmaWarpLoadsInfo =
+      kInfo.scaling == Scaling::kMxfp4 && kLoader != TokenLoader::kGather && kStage.token_slices > 1;
   static constexpr bool kGates = kEpilogue == Epilogue::kGate;
   // Only a small tile serves so few picks that counting them is quick.
   static constexpr bool kCountsPicks = kTile.tokens <= 16;

@@ -8,6 +8,26 @@
 
 namespace g8::sm90 {
 
+// Each tile's TileInfo goes through a ring, which one of the two warps fills.
+template <class C>
+class InfoQueue {
+ public:
+  __device__ __forceinline__ InfoQueue(const Params& params, const Pipeline<C>& pipeline, bool is_own) {
+    if (is_own && !C::kWgrad && !params.args.bias.data) clear_biases(pipeline.control());
+  }
+
+  __device__ __forceinline__ void push(const Params& params, const Pipeline<C>& pipeline, const Tile& tile) {
+    Control<C>& control = pipeline.control();
+    control.info_empty[next_.index].wait(next_.phase ^ 1);
+    load_tile_info(params.args, control.infos[next_.index], pipeline.displaced_scales(next_.index), tile);
+    arrive_after_copies_and_stores(control.info_full[next_.index]);
+    next_.advance(C::kQueuedTiles);
+  }
+
+ private:
+  RingCursor next_;
+};
+
 template <class C>
 struct Producers {
   static constexpr bool kScaleWarpFillsStages = C::kHasStageScales || Tokens<C>::kCopies;
@@ -34,6 +54,7 @@ struct Producers {
       }
       preloaded += stages;
     };
+    InfoQueue<C> infos(params, pipeline, C::kTmaWarpLoadsInfo);
     scheduler.produce(preload, [&](const Tile& tile) {
       const Weights<C> weights(params, tile);
       const Tokens<C> tokens(params, tile, 0);
@@ -53,23 +74,21 @@ struct Producers {
           arrive_after_copies(pipeline.full());
         }
         pipeline.advance();
+        if (C::kTmaWarpLoadsInfo && k == tile.first_k) infos.push(params, pipeline, tile);
       }
       if (borrows_stage<C>(params, tile)) pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
     });
-    if constexpr (Tokens<C>::kCopies) wait_for_copies();
+    if constexpr (Tokens<C>::kCopies || C::kTmaWarpLoadsInfo) wait_for_copies();
   }
 
   __device__ __forceinline__ static void run_scale_warp(const Params& params, Pipeline<C> pipeline,
                                                         const Scheduler<C>& scheduler) {
-    Control<C>& control = pipeline.control();
-    RingCursor queue;
+    InfoQueue<C> infos(params, pipeline, !C::kTmaWarpLoadsInfo);
     const auto prefetch = [&](const Tile& tile) { prefetch_weight_scales<C>(params.args, tile); };
     scheduler.produce(prefetch, [&](const Tile& tile) {
-      if constexpr (C::kHasByteScales && !C::kWgrad) prefetch_scale_rows<C>(params.args, tile);
-      control.info_empty[queue.index].wait(queue.phase ^ 1);
-      load_tile_info(params.args, control.infos[queue.index], pipeline.displaced_scales(queue.index), tile);
-      arrive_after_copies_and_stores(control.info_full[queue.index]);
-      queue.advance(C::kQueuedTiles);
+      if constexpr (C::kInfo.scaling == Scaling::kMx && !C::kWgrad)
+        prefetch_skewed_scales<C>(params.args, tile);
+      if constexpr (!C::kTmaWarpLoadsInfo) infos.push(params, pipeline, tile);
       if constexpr (kScaleWarpFillsStages) fill_stages(params, pipeline, tile);
     });
     wait_for_copies();

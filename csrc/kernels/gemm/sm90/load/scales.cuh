@@ -8,7 +8,15 @@
 
 namespace g8::sm90 {
 
-// Fills in the tile and its bias, and starts copying any row weights and scales that are per row. Waiting for
+// For a call that has no biases. A warp calls it once, before it loads any tile's.
+template <class C>
+__device__ __forceinline__ void clear_biases(Control<C>& control) {
+#pragma unroll 1
+  for (int i = threadIdx.x % kWarp; i < C::kQueuedTiles * C::kFeatures; i += kWarp)
+    control.infos[unsigned(i) / C::kFeatures].bias[unsigned(i) % C::kFeatures] = 0;
+}
+
+// Fills in the tile and any bias, and starts copying any row weights and scales that are per row. Waiting for
 // those would hold up the next tile, which matters when tiles are a stage or two long.
 template <class C>
 __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>& info,
@@ -50,10 +58,10 @@ __device__ __forceinline__ void load_tile_info(const GemmArgs& args, TileInfo<C>
   // Biases may be 16-bit, so they pass through registers. Several are asked for at once.
   constexpr int kAtOnce = ceil_div(C::kFeatures, 2 * kWarp);
 #pragma unroll 1
-  for (int first = lane; first < C::kFeatures; first += kAtOnce * kWarp) {
+  for (int first = lane; (C::kWgrad || args.bias.data) && first < C::kFeatures; first += kAtOnce * kWarp) {
     PendingFloat biases[kAtOnce];
 #pragma unroll
-    for (int i = 0; !C::kWgrad && args.bias.data && i < kAtOnce; ++i)
+    for (int i = 0; !C::kWgrad && i < kAtOnce; ++i)
       biases[i].load(args.bias.data, args.bias_dtype,
                      index(args.bias, weight_row<C>(args, tile, first + i * kWarp)));
 #pragma unroll
@@ -78,19 +86,19 @@ __device__ __forceinline__ void prefetch_weight_scales(const GemmArgs& args, con
   }
 }
 
-// Asks L2 for all of a tile's e8m0 scales in one piece, if they are one. The stages take a few bytes of each
-// row at a time, which DRAM would serve slowly.
+// MXFP8 scales whose rows start inside a word are loaded without cp.async, so each stage waits for them. This
+// asks L2 for all of a tile's at once, if they are one piece of memory. A warp calls it.
 template <class C>
-__device__ __forceinline__ void prefetch_scale_rows(const GemmArgs& args, const Tile& tile) {
+__device__ __forceinline__ void prefetch_skewed_scales(const GemmArgs& args, const Tile& tile) {
   const InputFactors& scales = args.w_scale;
-  const int blocks = unsigned(args.problem.k) / kMxBlock,
+  if (scales.row_stride % 4 == 0) return;
+  const int blocks = ceil_div(args.problem.k, kMxBlock),
             rows = min(C::kFeatures, args.problem.n - tile.feature);
-  if (blocks <= kVectorBytes / 2 || scales.k_stride != 1 || scales.row_stride > blocks + kVectorBytes) return;
+  if (scales.k_stride != 1 || scales.row_stride != blocks) return;
   const uintptr_t first = reinterpret_cast<uintptr_t>(scales.data) + tile.group * scales.group_stride +
                           tile.feature * scales.row_stride;
-  const int skipped = -first % kVectorBytes,
-            bytes = ((rows - 1) * int(scales.row_stride) + blocks - skipped) & -kVectorBytes;
-  if (rows > 0 && bytes > 0 && threadIdx.x % kWarp == 0)
+  const int skipped = -first % kVectorBytes, bytes = (rows * blocks - skipped) & -kVectorBytes;
+  if (bytes > 0 && threadIdx.x % kWarp == 0)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + skipped), "r"(bytes));
 }
 
