@@ -69,7 +69,7 @@ def save(family, recipe, folder, **options):
     g8.hf.enable(model, recipe, freeze=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*can load this checkpoint")
-        warnings.filterwarnings("ignore", ".*share no format")
+        warnings.filterwarnings("ignore", ".*(share no format|SGLang may fuse)")
         model.save_pretrained(folder, **options)
     return expected
 

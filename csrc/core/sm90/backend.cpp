@@ -100,7 +100,10 @@ std::optional<Plan> lay_out(const Problem& problem, const Gpu& gpu, int sm_count
   // Extra blocks would spread over the SMs that a limit is meant to leave free; so would an early start.
   const bool whole_gpu = sm_count == gpu.sm_count;
   const bool is_alone = streams_alone(problem, kernel, sm_count);
-  const int blocks_per_sm = whole_gpu && !is_alone ? tile.blocks_per_sm : 1;
+  const int blocks_per_sm = !whole_gpu || is_alone ? 1
+                            : kernel.most_blocks_per_sm() == tile.blocks_per_sm
+                                ? tile.blocks_per_sm
+                                : CostModel(problem, gpu, sm_count, kFittedCosts).blocks_per_sm(kernel);
   const int64_t resident_clusters = sm_count * blocks_per_sm / tile.cluster;
   const SharedLayout shared =
       shared_layout(kernel, problem, gpu.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes);

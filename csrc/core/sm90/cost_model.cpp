@@ -116,6 +116,13 @@ double CostModel::slices(const Kernel& kernel) const {
   return (mean < 1.5 ? std::min(1 + square(square(mean)) / 2, 2.0) : mean + 0.5) * stage_k / kSliceBytes;
 }
 
+int CostModel::blocks_per_sm(const Kernel& kernel) const {
+  const TileConfig& tile = kernel.tile();
+  const double tiles = active_groups_ * tiles_per_group(tile.tokens) * ceil_div(problem_.n, tile.features);
+  const int most = kernel.most_blocks_per_sm();
+  return ceiling(tiles * per_sm_) == most ? most : tile.blocks_per_sm;
+}
+
 double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   const TileConfig& tile = kernel.tile();
   const bool is_large = sm90::is_large(tile), is_clustered = tile.cluster > 1;
@@ -146,7 +153,7 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
   double turns = waves(tiles, per_group > 1, std::min(limit, mean_rows_) >= kMinHalvedRows);
   // A block that expands weights gains little speed when the SM's other blocks have run out of tiles.
   if (kernel.mainloop_id == MainloopId::kMxfp4 && !is_large) {
-    const double blocks = tile.blocks_per_sm, count = ceiling(tiles * per_sm_);
+    const double blocks = blocks_per_sm(kernel), count = ceiling(tiles * per_sm_);
     turns += costs_.mxfp4_idle_block * (ceiling(count / blocks) * blocks - count) / blocks;
   }
   // An SM's second block runs beside its first, and hides some of its waits.

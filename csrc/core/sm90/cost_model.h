@@ -24,6 +24,10 @@ class CostModel {
   // In SM cycles, under the routing that is to be expected, with tiles of at most `tokens` rows.
   double cycles(const Kernel& kernel, int tokens) const;
 
+  // More than the tile's usual number only if each block then has one tile, and some would otherwise have
+  // two.
+  int blocks_per_sm(const Kernel& kernel) const;
+
   // A charge for the risk that one expert takes every row, and reads its weights again for each small tile.
   double hot_expert_cycles(const Kernel& kernel) const;
 

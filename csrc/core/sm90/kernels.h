@@ -104,6 +104,12 @@ struct Kernel {
     return is_row_scaled(scaling) || scaling == Scaling::kMxfp4 || scaling == Scaling::kTransposed;
   }
 
+  // Expanding 4-bit weights keeps a tile's warps busy, so a third block can be worth its place.
+  constexpr int most_blocks_per_sm() const {
+    const bool has_room = tile().tokens <= 16 && warpgroups(tile()) == 1;
+    return tile().blocks_per_sm + (mainloop().scaling == Scaling::kMxfp4 && has_room);
+  }
+
   constexpr StageShape stage() const {
     // Registers hold a whole stage of 4-bit weights once they are expanded.
     const int tile_k = mainloop().scaling == Scaling::kMxfp4 ? smaller(tile().tile_k, 256) : tile().tile_k;

@@ -101,15 +101,16 @@ class Quantizer(HfQuantizer):
         self._describe(model)
         return model
 
-    def _describe(self, model: Any, asked: str | None = None) -> str | None:
-        """Writes the checkpoint's settings into the config, and returns any warning about them."""
+    def _describe(self, model: Any, asked: str | None = None) -> list[str]:
+        """Writes the checkpoint's settings into the config, and returns any warnings about them."""
         vars(model.config).pop("quantization_config", None)
         vars(model.config).pop(NOTES, None)
         if not _save.frozen_modules(model):  # as after hf.disable on each of its layers
-            return None
-        self.format, model.config.quantization_config, notes, warning = _save.plan(model, origin_of(model), asked)
-        vars(model.config).update({NOTES: notes} if notes else {})
-        return warning
+            return []
+        plan = _save.plan(model, origin_of(model), asked)
+        self.format, model.config.quantization_config = plan.format, plan.settings
+        vars(model.config).update({NOTES: plan.notes} if plan.notes else {})
+        return plan.warnings
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """`save_pretrained` calls this before it writes the config, and takes the result for its own argument."""
@@ -118,7 +119,7 @@ class Quantizer(HfQuantizer):
         given = call["state_dict"]  # Trainer passes the state that FSDP gathered, on one rank alone
         if getattr(model, "_hf_peft_config_loaded", False):
             return given, {}
-        if warning := self._describe(model, call["kwargs"].get("checkpoint_format")):
+        for warning in self._describe(model, call["kwargs"].get("checkpoint_format")):
             warnings.warn(f"grouped_fp8.hf: {warning}", stacklevel=3)
         swap_conversions(model, [Writer()])  # loading an adapter replaces them
         is_left_to_us = given is None and getattr(model.config, "distributed_config", None) is None

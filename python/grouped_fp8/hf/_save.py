@@ -1,5 +1,7 @@
 """Frozen weights as a checkpoint that engines read, or as the plain weights that a trainer sends to one."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from ._internals import revert
 from ._layers import base_layer, holder, is_experts, present_dtype, projections
 from ._scales import BLOCKS, FP8_BLOCKS, MXFP4, Block, Grid, grid_of
 from ._shards import is_sharded, whole
+
+_SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Plan(NamedTuple):
     format: Format
     settings: dict[str, Any]
     notes: dict[str, Any]
-    warning: str | None
+    warnings: list[str]
 
 
 def frozen_modules(model: nn.Module) -> dict[str, Any]:
@@ -103,6 +107,23 @@ def _contents(model: Any, origin: Origin) -> Contents:
     return contents
 
 
+def _warnings(model_type: str, contents: Contents, format: Format, unloadable: str | None) -> Iterator[str]:
+    if unloadable:
+        yield f"neither vLLM nor SGLang can load this checkpoint: {unloadable}"
+        return
+    if format is not GPT_OSS and {BLOCKS["mxfp8"], MXFP4} & set(contents.experts.values()):
+        engine, other = ("SGLang", FINE_GRAINED) if format is COMPRESSED else ("vLLM", COMPRESSED)
+        yield f"the engines share no format for MX experts; for {engine}, pass checkpoint_format={other.method!r}"
+    # SGLang reads compressed-tensors' list of unquantized layers before it fuses, except for GLM-4.
+    is_fused_blindly = format is FINE_GRAINED or model_type.startswith(("glm4_moe", "glm4v_moe"))
+    is_shared_plain = any(block is None and _SHARED_EXPERT.search(name) for name, block in contents.dense.items())
+    if is_fused_blindly and is_shared_plain and any(contents.experts.values()):
+        yield (
+            "SGLang may fuse the unquantized shared experts into the routed ones, and lose their values; "
+            "start it with --moe-runner-backend grouped_fp8 or --disable-shared-experts-fusion"
+        )
+
+
 def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
     """`asked` names a format. A quantized checkpoint otherwise keeps its own, if we write that."""
     frozen, contents = frozen_modules(model), _contents(model, origin)
@@ -125,10 +146,6 @@ def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
     is_all_mxfp4 = set(contents.experts.values()) == {MXFP4} and not any(contents.dense.values())
     if model.config.model_type == "gpt_oss" and is_all_mxfp4 and not asked:
         format, reason = GPT_OSS, None
-    warning = reason and f"neither vLLM nor SGLang can load this checkpoint: {reason}"
-    if not reason and format is not GPT_OSS and blocks & {BLOCKS["mxfp8"], MXFP4}:
-        engine, other = ("SGLang", FINE_GRAINED) if format is COMPRESSED else ("vLLM", COMPRESSED)
-        warning = f"the engines share no format for MX experts; for {engine}, pass checkpoint_format={other.method!r}"
 
     settings = _formats.settings_for(format, contents)
     if is_misread and format is not GPT_OSS:
@@ -141,7 +158,7 @@ def plan(model: Any, origin: Origin, asked: str | None = None) -> Plan:
             notes["recipe"] = asdict(module.fp8_recipe)
         if module.fp8_storage.block[0] > 1 and is_experts(module) and (module.fp8_storage.apart or reason):
             notes["apart"] = module.fp8_storage.apart
-    return Plan(format, settings, notes, warning)
+    return Plan(format, settings, notes, list(_warnings(model.config.model_type, contents, format, reason)))
 
 
 def _files_of(model: Any, origin: Origin, key: str, tensor: Tensor) -> dict[str, Tensor]:

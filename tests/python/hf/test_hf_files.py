@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+import saved_families
 import torch
 from hf_models import (
     BLOCKWISE,
@@ -189,6 +190,15 @@ def test_saving_says_what_an_engine_cannot_load(name, recipe, message, tmp_path)
     with warnings.catch_warnings() if message is None else pytest.warns(UserWarning, match=message):
         warnings.simplefilter("error" if message is None else "always")
         model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "warns"),
+    [("glm4_moe", "rowwise", True), ("deepseek_v3", "blockwise", True), ("deepseek_v3", "rowwise", False)],
+)
+def test_saving_says_where_sglang_would_fuse_a_plain_shared_expert(name, recipe, warns, tmp_path, recwarn):
+    frozen(saved_families.build(name), recipe).save_pretrained(tmp_path)
+    assert any("--disable-shared-experts-fusion" in str(each.message) for each in recwarn) == warns
 
 
 @torch.no_grad()

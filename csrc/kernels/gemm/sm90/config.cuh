@@ -63,7 +63,7 @@ struct Config {
   static constexpr int kTokenSharers = kSharesWeights ? 1 : kCluster;
   static constexpr bool kIsLarge = is_large(kTile);
   static constexpr bool kIsWide = is_wide(kTile);
-  static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
+  static constexpr int kBlocksPerSm = kKernel.most_blocks_per_sm();
   static constexpr int kStagedTokens = kTile.staged_tokens;
   // For a 16-bit output of odd width, consumers store faster than the storing warps. But that needs lanes
   // that hold adjacent features, and registers that the blockwise weight gradient does not have.
