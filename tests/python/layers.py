@@ -53,8 +53,10 @@ def _wgrad(dy, x, sizes, round_dy, round_x):
 
 
 def _powers_of_two(x, dim):
-    """The least under which each row, or each column, fits FP8."""
-    return (x.abs().amax(dim, keepdim=True) / 448).log2().ceil().exp2().clamp_min(1e-300)
+    """The least under which each row, or each column, fits FP8. A GPU's log2 is not exact for powers of two."""
+    amax = x.abs().amax(dim, keepdim=True)
+    fraction = amax.frexp().mantissa  # 448's is 7/8
+    return (amax / fraction / 512 * (1 + (fraction > 7 / 8))).where(amax != 0, 1e-300)
 
 
 def _in_fp8(x, scale):
