@@ -130,24 +130,17 @@ Tensor prescales_op(const Tensor& weight, const Tensor& scale) {
 }
 
 std::tuple<Tensor, Tensor> quantize_prescaled_op(const Tensor& input, const Tensor& prescales,
-                                                 const Tensor& extents, const OptionalTensor& offs,
-                                                 const OptionalTensor& sizes,
-                                                 const OptionalTensor& x_row_of_row) {
+                                                 const Tensor& extents, const OptionalTensor& x_row_of_row) {
   if (!has_kernels(input))
-    return call_portable<Tensor, Tensor>("_quantize_prescaled", input, prescales, extents, offs, sizes,
-                                         x_row_of_row);
+    return call_portable<Tensor, Tensor>("_quantize_prescaled", input, prescales, extents, x_row_of_row);
   const CudaCall cuda(input);
   const Tensor x = with_plain_rows(input), factors = as_contiguous(prescales);
   const Tensor data =
       empty_fp8(x, x_row_of_row ? Sizes{x_row_of_row->numel(), x.size(1)} : leading_sizes(x, 0));
   const Tensor scale = empty_scales(data, format_of(FormatId::kFp8Row));
-  QuantizeCall call{describe(x), false, "rowwise"};
-  call.offs = describe(offs), call.sizes = describe(sizes);
-  const Quantization job = check_quantize(call);
-  QuantizeArgs args = quantizer_args(x, job, data, scale);
-  args.groups = view_groups(job.grouping, job.groups, rows_of(data), offs, sizes);
-  quantize_prescaled(args, view_prescales(factors, extents), data_or_null<const int>(x_row_of_row),
-                     cuda.stream());
+  const Quantization job = check_quantize({describe(x), false, "rowwise"});
+  quantize_prescaled(quantizer_args(x, job, data, scale), view_prescales(factors, extents),
+                     {rows_of(data), data_or_null<const int>(x_row_of_row), rows_of(x)}, cuda.stream());
   return {data, scale};
 }
 
@@ -161,14 +154,19 @@ std::tuple<Tensor, Tensor> transpose_fp8_op(const Tensor& input, const Tensor& e
   const CudaCall cuda(input);
   const Tensor x = with_aligned_rows(input, false);
   const int columns = x.sizes().back(), groups = extents.size(0);
+  const int64_t progress_words = ceil_div(columns, kTransposedColumns) * sizeof(MaximaProgress) / sizeof(int);
   const Tensor transposed = empty_fp8(x, {columns, padded_rows}),
                scale = empty_dense(x, {groups, columns}, ScalarType::Float),
-               maxima = empty_dense(x, {groups * int64_t{carries ? columns + 1 : 1}}, ScalarType::Int);
+               maxima =
+                   empty_dense(x, {groups * (carries ? 1 + columns + progress_words : 1)}, ScalarType::Int);
   TransposeFp8Args args{{x.data_ptr(), *joint_stride(x, 1)}};
   args.x_row_of_row = data_or_null<const int>(x_row_of_row);
   args.exponents = static_cast<const int*>(exponents.data_ptr());
   args.group_exponents = static_cast<int*>(maxima.data_ptr());
-  if (carries) args.column_amax = static_cast<uint32_t*>(maxima.data_ptr()) + groups;
+  if (carries) {
+    args.column_amax = static_cast<uint32_t*>(maxima.data_ptr()) + groups;
+    args.progress = reinterpret_cast<MaximaProgress*>(args.column_amax + int64_t{groups} * columns);
+  }
   args.columns = columns;
   args.extents = extents_of(extents);
   args.groups = groups;

@@ -2,13 +2,14 @@
 // for the down projection's wgrad. A row waits in registers between finding its maxima and scaling it.
 #include "kernels/backward/backward.h"
 #include "kernels/backward/derivatives.cuh"
+#include "kernels/backward/prescales.cuh"
 #include "kernels/common/used_rows.cuh"
 #include "kernels/quantize/scales.cuh"
 
 namespace g8 {
 namespace backward {
 
-constexpr int kMaxRowThreads = 256;
+constexpr int kHalfWarp = kWarp / 2;
 
 struct RowTotals {
   uint32_t grad_amax = 0;
@@ -25,22 +26,26 @@ struct RowTotals {
 
   // Over the blockDim.x threads of a row.
   __device__ __forceinline__ void reduce(bool prescales) {
-    __shared__ uint4 of_warps[kMaxRowThreads / kWarp];
-    grad_amax = max_over_lanes(grad_amax, blockDim.x);
-    activated_amax = max_over_lanes(activated_amax, blockDim.x);
-    if (prescales) prescaled_amax = max_over_lanes(prescaled_amax, blockDim.x);
+    __shared__ uint4 of_runs[kMaxRowThreads / kHalfWarp];
+    const unsigned lanes = blockDim.x <= kWarp ? blockDim.x : blockDim.y > 1 ? kHalfWarp : kWarp;  // of a run
+    grad_amax = max_over_lanes(grad_amax, lanes);
+    activated_amax = max_over_lanes(activated_amax, lanes);
+    if (prescales) prescaled_amax = max_over_lanes(prescaled_amax, lanes);
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (distance < blockDim.x) dot += __shfl_xor_sync(kAllLanes, dot, distance);
+      if (distance < lanes) dot += __shfl_xor_sync(kAllLanes, dot, distance);
     }
     if (blockDim.x <= kWarp) return;
-    if (threadIdx.x % kWarp == 0)
-      of_warps[threadIdx.x / kWarp] = {grad_amax, activated_amax, __float_as_uint(dot), prescaled_amax};
+    uint4* runs = of_runs + threadIdx.y * blockDim.x / kHalfWarp;
+    if (threadIdx.x % kHalfWarp == 0)
+      runs[threadIdx.x / kHalfWarp] = {grad_amax, activated_amax, __float_as_uint(dot), prescaled_amax};
     __syncthreads();
     *this = {};
 #pragma unroll 1
-    for (int warp = 0; warp < blockDim.x / kWarp; ++warp)
-      add({of_warps[warp].x, of_warps[warp].y, __uint_as_float(of_warps[warp].z), of_warps[warp].w});
+    for (unsigned lane = 0; lane < blockDim.x; lane += lanes) {
+      const uint4 run = runs[lane / kHalfWarp];
+      add({run.x, run.y, __uint_as_float(run.z), run.w});
+    }
   }
 };
 
@@ -85,29 +90,22 @@ __device__ __forceinline__ void store_vector(const OutputView& out, int row, int
   }
 }
 
-// Calls visit(first column, count, vector) for each of a thread's vectors of the gradient, as the input lies.
+// Calls visit(half, vector) for each of a thread's vectors of the gradient, as the input lies.
 template <bool kGated, class Visit>
-__device__ __forceinline__ void for_each_grad(const QuantizeArgs& hidden, int column, int count,
-                                              const Derivatives<kGated>& own, Visit visit) {
+__device__ __forceinline__ void for_each_grad(const QuantizeArgs& hidden, const Derivatives<kGated>& own,
+                                              Visit visit) {
 #pragma unroll
   for (int half = 0; half < (kGated ? 2 : 1); ++half) {
     if (kGated && hidden.activation.gate == GateLayout::kInterleaved) {
-      visit(2 * column + half * kVector, 2 * count - half * kVector, own.interleaved(half));
+      visit(half, own.interleaved(half));
     } else {
-      visit(column + half * hidden.columns, count, own.grads[half]);
+      visit(half, own.grads[half]);
     }
   }
 }
 
-__device__ __forceinline__ Vector prescaled(const Vector& grad, const Prescales& prescales, int group,
-                                            int column, int count) {
-  asm volatile("" : "+r"(group));  // or the factors' addresses wait in registers for their second use
-  Elements<float, kVector> factors;
-  factors.load(prescales.of_group(group) + column, count);
-  return grad.times(factors);
-}
-
-// The registers hold too few loads to keep memory busy, so a thread asks L2 for those of its next step.
+// Outside the common case, the registers hold too few loads to keep memory busy. So a thread asks L2 for
+// those of its next step.
 template <class Element, bool kGated>
 __device__ __forceinline__ void prefetch(const ActivationGradArgs& args, int row, int column) {
   const auto touch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
@@ -120,26 +118,28 @@ __device__ __forceinline__ void prefetch(const ActivationGradArgs& args, int row
 }
 
 // A row too long for the registers takes several passes, forward to find its maxima and back to write it.
-template <class Element, bool kGated, bool kIsCommon, bool kMayPrescale>
+template <class Element, bool kGated, bool kIsCommon, bool kMayPrescale, class Factors>
 __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args, int passes, int row,
-                                                  bool exists) {
+                                                  bool exists, Factors& factors) {
   const QuantizeArgs& hidden = args.hidden;
   const int slot = exists && args.slot_of_row ? args.slot_of_row[row] : row;
   const int token = exists && args.token_of_row ? args.token_of_row[row] : row;
   const bool prescales = kMayPrescale && (kIsCommon || args.prescales.factors);
-  const int group = prescales ? args.prescales.group_of(row) : 0;
+  if (prescales) factors.find(args, row);
   const bool quantizes = args.hidden_grad.data.data || args.activated.data.data || prescales;
   RowTotals totals;
   float grad_factor, activated_factor, prescaled_factor;
 #pragma unroll 1
   for (int step = 1 - passes; step < (quantizes ? passes : 1); ++step) {
-    const int column = (abs(step) * blockDim.x + threadIdx.x) * kVector;
+    int column = (abs(step) * blockDim.x + threadIdx.x) * kVector;
+    // Otherwise what follows from it waits in registers from row to row.
+    if (!kMayPrescale) asm volatile("" : "+r"(column));
     const int count = exists ? hidden.columns - column : 0;
     Input<Element, kGated> input;
     input.load(hidden, row, column, exists);
     Elements<__nv_bfloat16, kVector> grad;
     grad.load(static_cast<const __nv_bfloat16*>(args.grad.data) + row * args.grad.row_stride + column, count);
-    if (exists && step <= 0) {
+    if (!kIsCommon && exists && step <= 0) {
       const int next = ((step < 0 ? -step - 1 : passes - 1) * blockDim.x + threadIdx.x) * kVector;
       prefetch<Element, kGated>(args, step < 0 ? row : row - static_cast<int>(blockDim.y), next);
     }
@@ -150,20 +150,25 @@ __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args
     const float x_scale = carried(args.hidden_grad), dy_scale = carried(args.activated);
     const Derivatives<kGated> own(input, grad, weight, hidden.activation,
                                   kGated && !kIsCommon && clamps(hidden.activation));
-    const auto for_each = [&](auto visit) { for_each_grad(hidden, column, count, own, visit); };
+    const auto for_each = [&](auto visit) { for_each_grad(hidden, own, visit); };
+    const auto store_grad = [&](auto bits, const OutputView& out, int half, const Vector& vector,
+                                float factor) {
+      const auto [first, left] = grad_columns<kGated>(hidden, column, half);
+      store_vector<decltype(bits)>(out, row, first, left, vector, factor);
+    };
 
     if (step <= 0) {
       const uint32_t grad_amax = max(own.grads[0].amax_bits(), own.grads[kGated].amax_bits());
       totals.add({grad_amax, own.activated.amax_bits(), own.dot});
       if (prescales) {
-        for_each([&](int first, int left, const Vector& each) {
+        for_each([&](int half, const Vector& each) {
           totals.prescaled_amax =
-              max(totals.prescaled_amax, prescaled(each, args.prescales, group, first, left).amax_bits());
+              max(totals.prescaled_amax, factors.times(args, each, half, column).amax_bits());
         });
       }
       if (!kIsCommon && count > 0 && args.plain_hidden_grad.data) {
-        for_each([&](int first, int left, const Vector& each) {
-          store_vector<uint16_t>(args.plain_hidden_grad, row, first, left, each, 1.0f);
+        for_each([&](int half, const Vector& each) {
+          store_grad(uint16_t{}, args.plain_hidden_grad, half, each, 1.0f);
         });
       }
       if (!kIsCommon && count > 0 && args.plain_activated.data)
@@ -189,34 +194,52 @@ __device__ __forceinline__ void differentiate_row(const ActivationGradArgs& args
     }
     if (step < 0 || count <= 0) continue;
     if (args.hidden_grad.data.data) {
-      for_each([&](int first, int left, const Vector& each) {
-        store_vector<uint8_t>(args.hidden_grad.data, row, first, left, each, grad_factor);
+      for_each([&](int half, const Vector& each) {
+        store_grad(uint8_t{}, args.hidden_grad.data, half, each, grad_factor);
       });
     }
     if (args.activated.data.data)
       store_vector<uint8_t>(args.activated.data, row, column, count, own.activated, activated_factor);
     if (prescales) {
-      for_each([&](int first, int left, const Vector& each) {
-        store_vector<uint8_t>(args.prescaled_grad, row, first, left,
-                              prescaled(each, args.prescales, group, first, left), prescaled_factor);
+      for_each([&](int half, const Vector& each) {
+        store_grad(uint8_t{}, args.prescaled_grad, half, factors.times(args, each, half, column),
+                   prescaled_factor);
       });
     }
   }
 }
 
+// Only Hopper's dgrad takes prescales, and elsewhere they need more registers.
+#if __CUDA_ARCH__ == 900
+constexpr int kPrescalingBlocks = 3;
+#else
+constexpr int kPrescalingBlocks = 2;
+#endif
+
 // The common case has one pass, no clamps and no plain results, which frees registers for half as many
-// threads again, unless it prescales.
+// threads again.
 template <class Element, bool kGated, bool kIsCommon, bool kMayPrescale = !kIsCommon>
-__global__ void __launch_bounds__(kMaxRowThreads, kIsCommon && !kMayPrescale ? 3 : 2)
+__global__ void __launch_bounds__(kMaxRowThreads, !kIsCommon     ? 2
+                                                  : kMayPrescale ? kPrescalingBlocks
+                                                                 : 3)
     activation_kernel(const __grid_constant__ ActivationGradArgs args, const __grid_constant__ UsedRows rows,
                       int passes) {
   const RowRange used = rows.wait();
+  std::conditional_t<kIsCommon && kMayPrescale, HeldPrescales, FetchedPrescales<kGated>> factors;
   rows.for_each_unit<true>([&] { return ceil_div(static_cast<unsigned>(used.count), blockDim.y); },
                            [&](int unit) {
                              const int row = unit * blockDim.y + threadIdx.y;
                              differentiate_row<Element, kGated, kIsCommon, kMayPrescale>(
-                                 args, kIsCommon ? 1 : passes, used.first + row, row < used.count);
-                           });
+                                 args, kIsCommon ? 1 : passes, used.first + row, row < used.count, factors);
+                           },
+                           blockDim.x > kWarp);
+}
+
+// Two rows share a block where each would leave half a warp idle.
+inline dim3 block_for(int pass_columns) {
+  const int halves = ceil_div(pass_columns, kVector * kHalfWarp);
+  const bool shares = halves > 1 && halves % 2 && 2 * halves * kHalfWarp <= kMaxRowThreads;
+  return shares ? dim3(halves * kHalfWarp, 2) : block_for_rows(row_lanes(pass_columns, 1));
 }
 
 }  // namespace backward
@@ -224,12 +247,13 @@ __global__ void __launch_bounds__(kMaxRowThreads, kIsCommon && !kMayPrescale ? 3
 void activation_backward(const ActivationGradArgs& args, cudaStream_t stream) {
   using namespace backward;
   const int passes = ceil_div(args.hidden.columns, kMaxRowThreads * kVector);
-  const int lanes = row_lanes(ceil_div(args.hidden.columns, passes), 1);
   const UsedRows rows(args.hidden.groups);
-  const LaunchShape shape = rows.shape_for_whole_rows(block_for_rows(lanes));
+  LaunchShape shape = rows.shape_for_whole_rows(block_for(ceil_div(args.hidden.columns, passes)));
   const bool has_plain = args.plain_hidden_grad.data || args.plain_activated.data;
   if (passes == 1 && !has_plain && !clamps(args.hidden.activation) && args.hidden.dtype == Dtype::kBfloat16 &&
       args.hidden.activation.is_gated()) {
+    if (args.prescales.factors)
+      shape.shared_bytes = shape.threads.x * shape.threads.y * HeldPrescales::kThreadBytes;
     return launch(args.prescales.factors ? activation_kernel<__nv_bfloat16, true, true, true>
                                          : activation_kernel<__nv_bfloat16, true, true, false>,
                   shape, stream, args, rows, passes);

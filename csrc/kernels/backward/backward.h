@@ -62,8 +62,14 @@ struct RowwiseWeight {
 // gradient's other columns.
 void find_prescales(const RowwiseWeight& weight, float* factors, cudaStream_t stream);
 
-// quantize_rows() with no activation. `x_row_of_row` is null, or the row of x that each row is read from.
-void quantize_prescaled(const QuantizeArgs& args, const Prescales& prescales, const int* x_row_of_row,
+struct PrescaledRows {
+  int count;                // in the groups or not
+  const int* x_row_of_row;  // null, or the row of x that each is read from, which rises within a group
+  int x_rows;
+};
+
+// quantize_rows() with no activation, on the groups of `prescales`.
+void quantize_prescaled(const QuantizeArgs& args, const Prescales& prescales, const PrescaledRows& rows,
                         cudaStream_t stream);
 
 struct ActivationGradArgs {
@@ -109,12 +115,22 @@ struct GateBlocksArgs {
 // activation_backward's plain results.
 void gate_backward_blockwise(const GateBlocksArgs& args, cudaStream_t stream);
 
+inline constexpr int kTransposedColumns = 256;  // of one block
+
+// How far the blocks that transpose the same columns of one group are with those columns' maxima.
+struct MaximaProgress {
+  int own_tiles;    // that their own blocks have finished
+  int taken_tiles;  // by blocks that stopped waiting for those
+  int swept_tiles;  // that such blocks have finished
+};
+
 struct TransposeFp8Args {
-  InputView x;              // 16-byte aligned rows
-  const int* x_row_of_row;  // null, or the row of x that each of the groups' rows is read from
-  const int* exponents;     // of the wgrad's CarryingRows
-  int* group_exponents;     // scratch for their maxima
-  uint32_t* column_amax;    // scratch, [G, columns], if x is those rows. Null if it is the other operand
+  InputView x;               // 16-byte aligned rows
+  const int* x_row_of_row;   // null, or the row that each of the other operand's is read from
+  const int* exponents;      // of the wgrad's CarryingRows
+  int* group_exponents;      // scratch for their maxima
+  uint32_t* column_amax;     // scratch, [G, columns], if x is those rows. Null if it is the other operand
+  MaximaProgress* progress;  // scratch with it, [G, runs of kTransposedColumns]
   int columns;
   const GroupExtent* extents;
   int groups;

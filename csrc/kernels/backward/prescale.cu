@@ -1,6 +1,7 @@
 // Moving a rowwise weight's scales into the gradient that dgrad multiplies it by.
+#include <algorithm>
+
 #include "kernels/backward/backward.h"
-#include "kernels/common/used_rows.cuh"
 #include "kernels/quantize/rows.cuh"
 
 namespace g8 {
@@ -9,6 +10,8 @@ namespace backward {
 using namespace quantize;
 
 constexpr int kPrescaleThreads = 256;
+constexpr int kFewestRuns = 2048, kMaxRunSteps = 16;  // a run is the rows of one block
+constexpr int kPartBytes = 4 << 20, kMaxParts = 64;   // of x
 
 __device__ __forceinline__ bool has_values(const RowwiseWeight& weight, int64_t index, int column) {
   const auto* matrix =
@@ -59,20 +62,85 @@ class PrescaledInput {
   Elements<float, kVector> factors_;
 };
 
+// Quantizes the rows from `first` to `end` of one group. Its factors stay in registers, and each row is
+// loaded while the one before it is quantized.
+template <class Element>
+__device__ __forceinline__ void quantize_run(const QuantizeArgs& args, const int* x_row_of_row,
+                                             const float* group_factors, int first, int end) {
+  const auto column = [](int i) { return static_cast<int>(i * blockDim.x + threadIdx.x) * kVector; };
+  const auto x_row_of = [&](int row) { return row < end && x_row_of_row ? x_row_of_row[row] : row; };
+  const int step = blockDim.y;
+  Elements<float, kVector> factors[kVectorsPerThread];
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i)
+    factors[i].load(group_factors + column(i), args.columns - column(i));
+  Input<Element, false> next[kVectorsPerThread];
+  int next_x_row = x_row_of(first + threadIdx.y);
+  const auto fetch = [&](int row) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) next[i].load(args, next_x_row, column(i), row < end);
+    next_x_row = x_row_of(row + step);
+  };
+  fetch(first + threadIdx.y);
+#pragma unroll 1
+  for (int row = first + threadIdx.y; row - static_cast<int>(threadIdx.y) < end; row += step) {
+    Vector vectors[kVectorsPerThread];
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) vectors[i] = next[i].widen().times(factors[i]);
+    fetch(row + step);
+    uint32_t amax = 0;
+#pragma unroll
+    for (const Vector& vector : vectors) amax = max(amax, vector.amax_bits());
+    const float scale =
+        float_scale(blockDim.x > kWarp ? max_over_block(amax) : max_over_lanes(amax, blockDim.x));
+    if (blockDim.x > kWarp) __syncthreads();
+    if (row >= end) continue;
+    if (threadIdx.x == 0) static_cast<float*>(args.scale.data)[row] = scale;
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i)
+      store_fp8_vector(args.data, row, column(i), args.columns, vectors[i].to_e4m3(__frcp_rn(scale)));
+  }
+}
+
+// The same for rows that are too long for the registers.
+template <class Element>
+__device__ __forceinline__ void quantize_long_run(const QuantizeArgs& args, const int* x_row_of_row,
+                                                  const float* factors, int first, int end) {
+#pragma unroll 1
+  for (int row = first; row < end; ++row) {
+    const int x_row = x_row_of_row ? x_row_of_row[row] : row;
+    quantize_row<PrescaledInput<Element>, false, true, kVectorsPerThread>(args, row, true, x_row, factors);
+    __syncthreads();
+  }
+}
+
+// Each group is cut into gridDim.y equal parts. The same part of every group is gathered from about the same
+// rows of x, which stay in L2 while those parts run. A block has a span of the rows, and for each group that
+// overlaps it, takes the same share of that group's part.
 template <class Element, bool kLong>
 __global__ void __launch_bounds__(kMaxRowThreads, 1)
-    prescaled_rows_kernel(const __grid_constant__ QuantizeArgs args, const __grid_constant__ UsedRows rows,
-                          const __grid_constant__ Prescales prescales, const int* x_row_of_row) {
-  const RowRange used = rows.wait();
-  const auto quantize_unit = [&](int unit) {
-    const int offset = unit * blockDim.y + threadIdx.y, row = used.first + offset;
-    const bool exists = offset < used.count;
-    const int x_row = exists && x_row_of_row ? x_row_of_row[row] : row;
-    quantize_row<PrescaledInput<Element>, false, kLong, kVectorsPerThread>(
-        args, row, exists, x_row, prescales.of_group(prescales.group_of(row)));
-  };
-  rows.for_each_unit<true>([&] { return ceil_div(static_cast<unsigned>(used.count), blockDim.y); },
-                           quantize_unit);
+    prescaled_rows_kernel(const __grid_constant__ QuantizeArgs args,
+                          const __grid_constant__ Prescales prescales, const int* x_row_of_row,
+                          unsigned span) {
+  pdl_wait();
+  const unsigned span_end = (blockIdx.x + 1) * span, parts = gridDim.y;
+#pragma unroll 1
+  for (unsigned row = span_end - span; row < span_end;) {
+    const int group = prescales.group_of(row);
+    const GroupExtent extent = prescales.extents[group];
+    const unsigned rows = max(extent.rows, 0), part_start = blockIdx.y * ceil_div(rows, parts);
+    const auto own_row = [&](unsigned of_span) -> int {
+      return extent.first_row +
+             min(part_start + ceil_div(min(of_span - extent.first_row, rows), parts), rows);
+    };
+    const int first = own_row(row), end = own_row(span_end);
+    if constexpr (kLong) {
+      quantize_long_run<Element>(args, x_row_of_row, prescales.of_group(group), first, end);
+    } else if (first < end) {
+      quantize_run<Element>(args, x_row_of_row, prescales.of_group(group), first, end);
+    }
+    row = group + 1 < prescales.groups ? prescales.extents[group + 1].first_row : span_end;
+  }
 }
 
 }  // namespace backward
@@ -83,17 +151,22 @@ void find_prescales(const RowwiseWeight& weight, float* factors, cudaStream_t st
   launch(prescales_kernel, {blocks, kPrescaleThreads}, stream, weight, factors);
 }
 
-void quantize_prescaled(const QuantizeArgs& args, const Prescales& prescales, const int* x_row_of_row,
+void quantize_prescaled(const QuantizeArgs& args, const Prescales& prescales, const PrescaledRows& rows,
                         cudaStream_t stream) {
   using namespace backward;
   const int wanted = row_lanes(args.columns, kVectorsPerThread);
   const bool is_long = wanted > kMaxRowThreads;
-  const UsedRows rows(args.groups);
-  const LaunchShape shape = rows.shape_for_whole_rows(block_for_rows(is_long ? kMaxRowThreads / 2 : wanted));
+  const dim3 threads = block_for_rows(is_long ? kMaxRowThreads / 2 : wanted);
+  const int run = threads.y * std::clamp<int>(rows.count / (threads.y * kFewestRuns), 1, kMaxRunSteps);
   dispatch_element(args.dtype, [&](auto element) {
     using Element = decltype(element);
+    const int64_t x_bytes = int64_t{rows.x_rows} * args.columns * sizeof(Element);
+    const int parts =
+        rows.count > rows.x_rows ? std::clamp<int64_t>(ceil_div(x_bytes, kPartBytes), 1, kMaxParts) : 1;
+    LaunchShape shape{ceil_div(rows.count, run * parts), threads};
+    shape.groups = parts;
     launch(is_long ? prescaled_rows_kernel<Element, true> : prescaled_rows_kernel<Element, false>, shape,
-           stream, args, rows, prescales, x_row_of_row);
+           stream, args, prescales, rows.x_row_of_row, static_cast<unsigned>(run * parts));
   });
 }
 

@@ -23,6 +23,13 @@ struct SquarePlace {
     first_row = (square - extent.first_square) * kBlockwiseBlock;
   }
 
+  // Reorders a grid that goes across, so that a group's tiles of the same columns have consecutive blocks.
+  __device__ __forceinline__ void go_down_within_group(unsigned width) {
+    const unsigned index = first_row / kBlockwiseBlock * width + across;
+    across = index / group_squares(), first_row = index % group_squares() * kBlockwiseBlock;
+  }
+
+  __device__ int group_squares() const { return ceil_div(extent.rows, kBlockwiseBlock); }
   // From the tile's first to the group's last.
   __device__ int rows() const { return extent.rows - first_row; }
   __device__ int row(int offset) const { return extent.first_row + first_row + offset; }

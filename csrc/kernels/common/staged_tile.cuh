@@ -16,6 +16,17 @@ struct Strip {
   __device__ static int first_byte() { return threadIdx.x / kLanes * kBytes; }
 };
 
+// The same rows of 4 bytes, for a thread that takes its strip in two halves.
+struct HalfStrip {
+  static constexpr int kBytes = sizeof(uint32_t);
+  uint32_t rows[Strip::kRows];
+
+  // The halves of a warp start with different ones, which keeps them on different banks.
+  __device__ static int first_byte(int half) {
+    return Strip::first_byte() + (half ^ threadIdx.x / 16 % 2) * kBytes;
+  }
+};
+
 class StagedTile {
  public:
   static constexpr int kRows = kBlockwiseBlock, kRowBytes = 256, kVectors = kRowBytes / kVectorBytes;
@@ -80,6 +91,17 @@ class StagedTile {
     const uint2* first = reinterpret_cast<const uint2*>(&vector(Strip::first_row(), index)) + half;
 #pragma unroll
     for (int i = 0; i < Strip::kRows; ++i) strip.rows[i] = first[i * kRowBytes / Strip::kBytes];
+    return strip;
+  }
+
+  __device__ __forceinline__ HalfStrip half_strip(int half) {
+    HalfStrip strip;
+    const int byte = HalfStrip::first_byte(half);
+    const uint32_t* first =
+        reinterpret_cast<const uint32_t*>(&vector(Strip::first_row(), byte / kVectorBytes)) +
+        byte % kVectorBytes / HalfStrip::kBytes;
+#pragma unroll
+    for (int i = 0; i < Strip::kRows; ++i) strip.rows[i] = first[i * kRowBytes / HalfStrip::kBytes];
     return strip;
   }
 

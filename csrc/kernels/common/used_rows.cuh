@@ -37,11 +37,16 @@ class UsedRows {
     return shape;
   }
 
-  // For a kernel whose blocks take `threads.y` whole rows at a time. With many waves of blocks, the last is a
-  // small share of the time. Slabs are often nearly empty, so they get no more blocks than usual.
-  LaunchShape shape_for_whole_rows(dim3 threads) const {
+  // With many waves of blocks, the last is a small share of the time. Slabs are often nearly empty, so they
+  // get no more blocks than usual.
+  LaunchShape shape_in_many_waves(int64_t units, dim3 threads) const {
     const int many_waves = std::min<int>(kManyWavesThreads / (threads.x * threads.y), kManyWavesBlocks);
-    return launch_shape(ceil_div(slab_rows_, threads.y), threads, slabs_ > 1 ? kMaxBlocks : many_waves);
+    return launch_shape(units, threads, slabs_ > 1 ? kMaxBlocks : many_waves);
+  }
+
+  // For a kernel whose blocks take `threads.y` whole rows at a time.
+  LaunchShape shape_for_whole_rows(dim3 threads) const {
+    return shape_in_many_waves(ceil_div(slab_rows_, threads.y), threads);
   }
 
   // Stands in for pdl_wait(), and gives the rows of this block's slab. Whole warps call it.
@@ -63,10 +68,10 @@ class UsedRows {
             static_cast<int>(max(int64_t{0}, min(count, int64_t{slab_rows_})))};
   }
 
-  // Calls visit(unit) for this block's share of count_units(), with a block-wide barrier between calls. With
-  // groups, the last units go first: a GEMM that has just written them has left them in L2.
+  // Calls visit(unit) for this block's share of count_units(), with a block-wide barrier between calls if it
+  // `syncs`. With groups, the last units go first: a GEMM that has just written them has left them in L2.
   template <bool kLoops, class Count, class Visit>
-  __device__ __forceinline__ void for_each_unit(Count count_units, Visit visit) const {
+  __device__ __forceinline__ void for_each_unit(Count count_units, Visit visit, bool syncs = true) const {
     if constexpr (!kLoops) return visit(blockIdx.x);
     int unit = blockIdx.x, left = 1;
     if (groups_.values) {
@@ -79,7 +84,7 @@ class UsedRows {
     while (true) {
       visit(unit--);
       if (--left == 0) return;
-      __syncthreads();
+      if (syncs) __syncthreads();
     }
   }
 

@@ -57,8 +57,8 @@ void launch_flat_on(const QuantizeArgs& args, const Write& write, cudaStream_t s
   const unsigned row_vectors = round_up(args.columns, Write::kBlock) / kVector;
   const UsedRows rows(args.groups);
   launch(rows.needs_loop() ? flat_kernel<Input, Write, true> : flat_kernel<Input, Write, false>,
-         rows.launch_shape(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args, rows,
-         write, row_vectors);
+         rows.shape_in_many_waves(flat_units(rows.slab_rows(), row_vectors), kFlatThreads), stream, args,
+         rows, write, row_vectors);
 }
 
 template <class ScaleOf>

@@ -10,7 +10,8 @@ namespace g8 {
 namespace quantize {
 
 constexpr int kWeightThreads = kMaxAmaxColumns / (kVector * kVectorsPerThread);
-constexpr int kWeightWaves = 4;
+// Many waves of blocks are faster, until so many share a slab that their atomics queue.
+constexpr int kFewestWaves = 4, kMostWaves = 16, kMostSlabBlocks = 256;
 constexpr int kMinRunRows = 8;
 constexpr int kStagedWarpWords = kWarp * (kVector + 1);
 
@@ -90,9 +91,10 @@ void quantize_weight_rows(const QuantizeArgs& args, int slabs, bool fold_mx, uin
   using namespace quantize;
   const int lanes = row_lanes(args.columns, kVectorsPerThread), threads = std::max(lanes, kWarp);
   const int slab_rows = args.groups.rows / slabs;
-  const int run_rows =
-      std::max(kMinRunRows * (threads / lanes),
-               ceil_div(args.groups.rows, kWeightWaves * sm_count * (kWeightThreads / threads)));
+  const int in_one_wave = ceil_div(args.groups.rows, sm_count * (kWeightThreads / threads));
+  const int run_rows = std::max(kMinRunRows * (threads / lanes),
+                                std::clamp(slab_rows / kMostSlabBlocks, ceil_div(in_one_wave, kMostWaves),
+                                           ceil_div(in_one_wave, kFewestWaves)));
   LaunchShape shape{ceil_div(slab_rows, run_rows), dim3(threads), threads / kWarp * kStagedWarpWords * 4};
   shape.groups = slabs;
   clear_words(column_amax, int64_t{slabs} * args.columns, stream);

@@ -50,7 +50,7 @@ class _ForDgrad(NamedTuple):
             dy = dy or fp8_activation(grad, recipe, offs, sizes)
         elif weight.has_prescales:
             extents = _ops.group_extents(grad, offs, sizes, group_alignment(recipe))
-            dy = Fp8(*_ops.quantize_prescaled(grad, weight.prescales(), extents, offs, sizes, None))
+            dy = Fp8(*_ops.quantize_prescaled(grad, weight.prescales(), extents, None))
         else:
             dy = fp8_activation(grad, _ROWWISE, offs, sizes)
         dx = gemm(dy, Fp8Weight(*weight.transposed(grad, recipe)), offs, sizes, own_recipe, layout.dtype)

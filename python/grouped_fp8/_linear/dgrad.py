@@ -37,6 +37,7 @@ class ForwardWeight(Record):
 
     data: Tensor
     scale: Tensor
+    is_kept: bool  # our own quantizer made it
 
     @property
     def has_prescales(self) -> bool:
@@ -44,6 +45,8 @@ class ForwardWeight(Record):
         return self.scale.ndim < self.data.ndim
 
     def prescales(self) -> Tensor:
+        if self.is_kept and self.scale.ndim == 2:  # a row of zeros then has the least scale, which drowns nothing
+            return self.scale
         groups, rows, _ = self.data.shape
         return _ops.prescales(self.data, self.scale.reshape(groups, -1).expand(groups, rows))
 

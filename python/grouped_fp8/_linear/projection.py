@@ -91,7 +91,7 @@ class Projection(Record):
     def for_dgrad(self, recipe: Recipe, reads_forward_weight: bool) -> DgradWeight:
         weight = self.weight if self.kept is None else self.kept
         if reads_forward_weight:
-            return ForwardWeight(*fp8_weight(weight, recipe))
+            return ForwardWeight(*fp8_weight(weight, recipe), self.kept is not None)
         return RequantizedWeight(weight, self.column_amax, self.cached_transpose)
 
     def followed_by(self, second: "Projection", its_weight: Tensor) -> RequantizedWeight:

@@ -114,8 +114,7 @@ class Saved(Record):
             return hidden.new_zeros(self.inner, dtype=torch.bfloat16).expand(*hidden.shape[:-1], -1)
         scheme, rows, recipe = self.scheme, self.scheme.rows, self.scheme.options.recipe
         if isinstance(self.down, ForwardWeight) and self.down.has_prescales:  # which differ between a token's picks
-            groups = (scheme.extents, rows.offs, rows.sizes, scheme.token_of_row)
-            dy = Dispatched(*_ops.quantize_prescaled(grad, self.down.prescales(), *groups))
+            dy = Dispatched(*_ops.quantize_prescaled(grad, self.down.prescales(), scheme.extents, scheme.token_of_row))
         weight = Fp8Weight(*self.down.transposed(grad, recipe))
         return rows.multiply(dy, [weight], gradient_recipe(recipe), torch.bfloat16)
 

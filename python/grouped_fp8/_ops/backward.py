@@ -84,8 +84,7 @@ def _(w: Tensor, scale: Tensor) -> Tensor:
 
 
 @define(
-    "_quantize_prescaled(Tensor x, Tensor prescales, Tensor extents, Tensor? offs, Tensor? sizes, "
-    "Tensor? x_row_of_row) -> (Tensor, Tensor)",
+    "_quantize_prescaled(Tensor x, Tensor prescales, Tensor extents, Tensor? x_row_of_row) -> (Tensor, Tensor)",
     prescale.quantize_prescaled,
 )
 def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

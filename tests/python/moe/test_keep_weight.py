@@ -54,6 +54,8 @@ def test_backward_does_not_read_the_plain_weights(device, name, layer, is_transp
 @pytest.mark.parametrize("name", RECIPES)
 def test_xs_gradient_is_that_of_the_same_weights_frozen(device, name):
     x, *weights, ids, scores = inputs = trainable_problem(device)
+    for weight in weights:
+        weight.data[:, 3] = 0  # whose scale only a frozen weight must have corrected
     frozen = [g8.quantize_weight(weight.detach(), RECIPES[name]) for weight in weights]
     frozen = [weight.fold() for weight in frozen] if name == "folded" else frozen
     ys = (g8.moe(x, *each, ids, scores, recipe=KEEPING[name]) for each in ([w.detach() for w in weights], frozen))

@@ -59,7 +59,7 @@ def test_every_activation(device, name, activation):
 
 @pytest.mark.parametrize("name", ["rowwise", "mxfp8", "rowwise_kept"])
 @pytest.mark.parametrize("activation", ["swiglu", "gpt_oss", "relu2"])
-@pytest.mark.parametrize(("hidden", "inner"), [(301, 35), (32, 768), (16, 4200)])
+@pytest.mark.parametrize(("hidden", "inner"), [(301, 35), (32, 768), (16, 1730), (16, 4200)])
 def test_widths(device, name, activation, hidden, inner):
     inputs = problem(device, 60, 2, hidden=hidden, inner=inner, gated=activation not in UNGATED)
     options = {"recipe": WITH_OPTIONS[name], "activation": activation}

@@ -27,12 +27,7 @@ def empty_prescaled(x: Tensor, x_row_of_row: Tensor | None) -> tuple[Tensor, Ten
 
 
 def quantize_prescaled(
-    x: Tensor,
-    prescales: Tensor,
-    extents: Tensor,
-    offs: Tensor | None,
-    sizes: Tensor | None,
-    x_row_of_row: Tensor | None,
+    x: Tensor, prescales: Tensor, extents: Tensor, x_row_of_row: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     results = empty_prescaled(x, x_row_of_row)
     rows = x if x_row_of_row is None else take(x, x_row_of_row, x_row_of_row >= 0)

@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/sm90/epilogue/staging.cuh"
 #include "kernels/gemm/sm90/load/scales.cuh"
+#include "kernels/gemm/sm90/load/total.cuh"
 #include "kernels/gemm/sm90/load/weights.cuh"
 #include "kernels/gemm/sm90/scheduler.cuh"
 
@@ -54,6 +55,7 @@ struct Producers {
         }
         pipeline.advance();
       }
+      if (C::kWgrad && params.args.adds) prefetch_total<C>(params, tile);
       if (borrows_stage<C>(params, tile)) pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
     });
     if constexpr (Tokens<C>::kCopies) wait_for_copies();

@@ -180,6 +180,8 @@ class BlockScales {
     if constexpr (!C::kEpilogueScalesWeights && C::kIsWide) {
       if (threadIdx.x % kWarp < kWideScales)
         weights_.copy_own(k, pipeline.weight_scales(0) + threadIdx.x % kWarp);
+    } else if constexpr (C::kTransposes) {
+      if (threadIdx.x % kWarp == 0) weights_.copy_own(k, pipeline.weight_scales(0));
     } else if constexpr (!C::kEpilogueScalesWeights) {
       weights_.template copy<C::kWeightScaleRows>(
           weight_rows_, k, [&](int slice, int row) { return pipeline.weight_scales(slice) + row; });

@@ -14,6 +14,8 @@ class Mainloop<C, kTokens, MainloopId::kTransposing> : public MainloopBase<C, kT
   using Base = MainloopBase<C, kTokens>;
   using Base::acc_, Base::kRun, Base::kRunRegisters, Base::pipeline_;
   static_assert(C::kFeatures == kSliceBytes && C::kStageK == kSliceBytes, "a stage is one swizzled square");
+  // Loading during the wgmmas takes 16 more registers. Producers that gather gain more from those.
+  static constexpr bool kLoadsAhead = C::kTokenLoader != TokenLoader::kGather;
 
  public:
   using Base::Base;
@@ -38,15 +40,16 @@ class Mainloop<C, kTokens, MainloopId::kTransposing> : public MainloopBase<C, kT
         }
         cute::warpgroup_commit_batch();
         if (first == 0) scale[0] = __uint_as_float(*stage.weight_scales(0));
+        Pipeline<C> next = stage;
         if (is_last) {
           // After the last stage there is nothing to wait for. Reading that one again spares a branch.
           if (left > 1) pipeline_.wait_full();
-          Pipeline<C> next = stage;
           next.move_to(left > 1 ? pipeline_.stage() : stage.stage());
-          load_pairs(next);
         }
+        if (is_last && kLoadsAhead) load_pairs(next);
         cute::warpgroup_wait<0>();
         fence_operands<kRunRegisters>(partial_);
+        if (is_last && !kLoadsAhead) load_pairs(next);
         if (is_last) stage.release();
         add_scaled<kRunRegisters>(acc_ + first / 2, partial_, scale);
       });
