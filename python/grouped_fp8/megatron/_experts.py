@@ -1,6 +1,5 @@
 """The module that takes the place of Megatron's `SequentialMLP` or `TEGroupedMLP`."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import Recipe, WeightCache, experts
-from ._options import activation_of, check_options
+from .. import Recipe, RecipeName, WeightCache, experts
+from ._options import activation_of, check_options, recipe_for
 from ._weights import Offsets, Place, StackedLinear
-
-_ROWWISE = Recipe("rowwise")
 
 
 class Fp8Experts(MegatronModule):
@@ -29,7 +26,7 @@ class Fp8Experts(MegatronModule):
         *,
         pg_collection: Any,
         name: str | None = None,
-        recipe: Recipe = _ROWWISE,
+        recipe: RecipeName | Recipe = "rowwise",
     ) -> None:
         super().__init__(config)
         check_options(config)
@@ -41,7 +38,7 @@ class Fp8Experts(MegatronModule):
                 f"{inner} and {place.shares}"
             )
         self.num_local_experts, self.activation = num_local_experts, activation_of(config)
-        self.recipe = recipe if config.fp8_wgrad else replace(recipe, wgrad_bf16=True)
+        self.recipe = recipe_for(config, recipe)
         self.cache = None if config.disable_parameter_transpose_cache else WeightCache()
         parts = 2 if config.gated_linear_unit else 1
         self.linear_fc1 = StackedLinear(config, place, (parts * inner, hidden), axis=0, parts=parts)

@@ -1,15 +1,16 @@
-"""Reading a `TransformerConfig`: the experts' activation, and the options that they cannot honour."""
+"""Reading a `TransformerConfig`: the experts' recipe and activation, and the options that they cannot honour."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from megatron.core import activations
 from megatron.core.fusions import fused_bias_geglu
 from torch import Tensor
 from torch.nn import functional
 
-from .. import ActivationName, Gate
+from .. import ActivationName, Gate, Recipe, RecipeName, backend
 
 _ONE_PASS = "one backward pass computes all of their gradients"
 _PLAIN_WEIGHTS = "they keep plain weights, and quantize them by their own recipe"
@@ -70,6 +71,21 @@ def check_options(config: Any) -> None:
     offloaded = [name for name in config.offload_modules or () if name in _OFFLOADED_IN_EXPERTS]
     if config.fine_grained_activation_offloading and offloaded:
         raise _refusal("offload_modules", config.offload_modules, _OWN_ACTIVATIONS, f"take out {offloaded}")
+
+
+def _recomputes_every_layer(config: Any) -> bool:
+    if config.recompute_granularity == "full":
+        return config.recompute_method == "uniform" and config.recompute_num_layers == 1
+    return config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+
+
+def recipe_for(config: Any, recipe: RecipeName | Recipe) -> Recipe:
+    """A name leaves `keep_weight` to us. It speeds up blockwise, and takes no memory if a cache holds the weights."""
+    if isinstance(recipe, str):
+        is_free = not config.disable_parameter_transpose_cache or _recomputes_every_layer(config)
+        pays = recipe == "blockwise" and torch.cuda.is_available() and backend("cuda") == "sm90"
+        recipe = Recipe(recipe, keep_weight=is_free and pays)
+    return recipe if config.fp8_wgrad else replace(recipe, wgrad_bf16=True)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,7 @@ def convert_spec(spec: Spec, recipe: RecipeName | Recipe = "rowwise") -> Spec:
     """
     if not isinstance(recipe, str | Recipe):
         raise TypeError(f"convert_spec: recipe must be a name or a Recipe, got {type(recipe).__name__}")
-    recipe = Recipe(recipe) if isinstance(recipe, str) else recipe
-    if recipe.name == "mxfp4":
+    if (Recipe(recipe) if isinstance(recipe, str) else recipe).name == "mxfp4":
         raise ValueError("convert_spec: recipe must be one that trains, got 'mxfp4', which is for frozen weights")
     converted = _with_experts(spec, partial(Fp8Experts, recipe=recipe))
     if converted is spec and not _may_be_a_dense_stage(spec):

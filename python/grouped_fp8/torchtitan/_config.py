@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .. import Recipe
+import torch
+
+from .. import Recipe, backend
 
 NAME = "grouped_fp8"
 
@@ -31,18 +33,26 @@ class Options:
     fuse_routing: bool = True
     """Also sorts the tokens and sums their results in grouped-fp8, unless there is expert or tensor parallelism."""
 
-    keep_weight: bool = False
-    """Saves the FP8 weights for backward, at a byte each until then."""
+    keep_weight: Literal["auto", "on", "off"] = "auto"
+    """Saves the FP8 weights for backward; "auto" does for blockwise on Hopper, if every layer is recomputed."""
 
 
-def checked_recipe(options: Options) -> Recipe:
-    """Checks the other options too."""
-    if options.weight_cache not in ("auto", "on", "off"):
-        raise ValueError(f"{NAME}: weight_cache must be 'auto', 'on' or 'off', got {options.weight_cache!r}")
+def _keeps_weight(options: Options, is_recomputed: bool) -> bool:
+    """The cache has no say, since it must change no bit."""
+    if options.keep_weight != "auto":
+        return options.keep_weight == "on"
+    return is_recomputed and options.recipe == "blockwise" and torch.cuda.is_available() and backend("cuda") == "sm90"
+
+
+def checked_recipe(options: Options, is_recomputed: bool = False) -> Recipe:
+    """Checks the other options too. A layer that `is_recomputed` holds what it saves only during its own backward."""
+    for name in ("weight_cache", "keep_weight"):
+        if (value := getattr(options, name)) not in ("auto", "on", "off"):
+            raise ValueError(f"{NAME}: {name} must be 'auto', 'on' or 'off', got {value!r}")
     if not isinstance(options.fuse_routing, bool):
         raise TypeError(f"{NAME}: fuse_routing must be true or false, got {options.fuse_routing!r}")
-    fields = {name: getattr(options, name) for name in ("fold", "fast_accum", "wgrad_bf16", "keep_weight")}
-    recipe = Recipe(options.recipe, **fields)
+    fields = {name: getattr(options, name) for name in ("fold", "fast_accum", "wgrad_bf16")}
+    recipe = Recipe(options.recipe, keep_weight=_keeps_weight(options, is_recomputed), **fields)
     if recipe.name == "mxfp4":
         raise ValueError(f"{NAME}: recipe must be one that trains, got 'mxfp4', which is for frozen weights")
     return recipe

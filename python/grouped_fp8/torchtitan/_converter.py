@@ -30,6 +30,11 @@ def _expert_shards(parallel_dims: Any) -> int:
     return shards * parallel_dims.tp // (parallel_dims.ep * parallel_dims.etp) if parallel_dims.ep_enabled else shards
 
 
+def _recomputes_every_layer(checkpointing: Any) -> bool:
+    is_every_layer = checkpointing.selective_ac_option in ("op", "1")
+    return checkpointing.mode == "full" or (checkpointing.mode == "selective" and is_every_layer)
+
+
 def _check_schedule(parallelism: Any) -> None:
     """Torch 2.11 frees a Python autograd function between the two passes of a split backward."""
     if name := parallelism.pipeline_parallel_schedule_csv:
@@ -60,7 +65,7 @@ class Converter:
             )
         if parallel_dims.pp_enabled:
             _check_schedule(job_config.parallelism)
-        self.recipe = checked_recipe(options)
+        self.recipe = checked_recipe(options, _recomputes_every_layer(job_config.activation_checkpoint))
         pays = _micro_batches(job_config, parallel_dims) > 1 and _expert_shards(parallel_dims) <= MAX_SHARDS_TO_CACHE
         self.caches_weights = options.weight_cache == "on" or (options.weight_cache == "auto" and pays)
         # Both kinds of parallelism hook the sorted rows on their way to the experts.

@@ -16,7 +16,7 @@ from torchtitan.models.common.moe import RoutedExperts
 from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 
-from .. import Gate, WeightCache, experts, moe
+from .. import Gate, Recipe, WeightCache, experts, moe
 from ._config import MAX_SHARDS_TO_CACHE, NAME, Options, checked_recipe
 
 # By exact class, because a subclass may compute something else.
@@ -36,6 +36,7 @@ class Fp8RoutedExperts(RoutedExperts):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.options, self.recipe = config.options, checked_recipe(config.options)
+        self.recomputed_recipe = checked_recipe(config.options, is_recomputed=True)
         self.cache = None if self.options.weight_cache == "off" else WeightCache()
         self._step, self._has_micro_batches, self._calls = -1, False, 0
 
@@ -69,12 +70,12 @@ class Fp8RoutedExperts(RoutedExperts):
             return Gate(alpha=function.alpha, limit=function.limit, up_bias=1)
         return lambda gate_and_up: function(gate_and_up.unflatten(-1, (2, -1)))
 
-    def _multiply(self, x: Tensor, *routing: Tensor, cache: WeightCache | None) -> Tensor:
+    def _multiply(self, x: Tensor, *routing: Tensor, recipe: Recipe, cache: WeightCache | None) -> Tensor:
         """`routing` is the router's ids and scores, or the counts of rows that are sorted already."""
         bias_up, bias_down = getattr(self.w13, "bias", None), getattr(self.w2, "bias", None)
         with spmd_types.no_typecheck():
             operands = (x.bfloat16(), self.w13.weight.flatten(1, 2), self.w2.weight)
-            options: dict[str, Any] = {"activation": self._activation(), "recipe": self.recipe, "cache": cache}
+            options: dict[str, Any] = {"activation": self._activation(), "recipe": recipe, "cache": cache}
             options |= {"bias_up": None if bias_up is None else bias_up.flatten(1), "bias_down": bias_down}
             if len(routing) == 2:
                 result = moe(*operands, *routing, **options).type_as(x)
@@ -87,7 +88,10 @@ class Fp8RoutedExperts(RoutedExperts):
     def _in_region(self, x: Tensor, *routing: Tensor) -> Tensor:
         """What the layer saves for backward is `w13`'s result, so it is rematerialized whenever that would be."""
         name, recompute = self.w13.remat_region_name("grouped_mm"), self.w13.remat_should_recompute("grouped_mm")
-        return torch_remat.region(self._multiply, name, recompute=recompute)(x, *routing, cache=self._cache_in_use())
+        has_policy = name != "grouped_mm"  # which qualifies the names
+        recipe = self.recomputed_recipe if has_policy and recompute else self.recipe
+        multiply = torch_remat.region(self._multiply, name, recompute=recompute)
+        return multiply(x, *routing, recipe=recipe, cache=self._cache_in_use())
 
     def forward(
         self,

@@ -251,3 +251,24 @@ def test_the_benchmarks_contenders_agree():
     for run in others:
         assert run.loss == pytest.approx(first.loss, rel=0.01)
         assert run.gradient_norm == pytest.approx(first.gradient_norm, rel=0.02)
+
+
+UNCACHED = {"disable_parameter_transpose_cache": True}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "backend", "keeps"),
+    [
+        ("blockwise", {}, "sm90", True),
+        ("blockwise", UNCACHED, "sm90", False),
+        ("blockwise", UNCACHED | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}, "sm90", True),
+        ("blockwise", {}, "triton", False),
+        (g8.Recipe("blockwise"), {}, "sm90", False),
+        ("rowwise", {}, "sm90", False),
+        ("mxfp8", {}, "sm90", False),
+    ],
+)
+def test_weights_are_kept_where_that_is_free_and_faster(monkeypatch, recipe, changes, backend, keeps):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("grouped_fp8.megatron._options.backend", lambda device: backend)
+    assert build_experts(configuration(**changes), recipe).recipe.keep_weight == keeps

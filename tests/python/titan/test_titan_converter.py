@@ -132,6 +132,27 @@ def test_weights_are_cached_where_it_pays(options, degrees, is_cached):
     assert Converter(job, dimensions(**degrees)).caches_weights == is_cached
 
 
+@pytest.mark.parametrize(
+    ("options", "backend", "keeps"),
+    [
+        ("--activation_checkpoint.mode full", "sm90", True),
+        ("--activation_checkpoint.mode full --grouped_fp8.weight_cache off", "sm90", True),
+        ("--activation_checkpoint.selective_ac_option op", "sm90", True),
+        ("--activation_checkpoint.selective_ac_option 2", "sm90", False),
+        ("--activation_checkpoint.mode none --grouped_fp8.weight_cache on", "sm90", False),
+        ("--activation_checkpoint.mode full", "triton", False),
+        ("--activation_checkpoint.mode full --grouped_fp8.recipe mxfp8", "sm90", False),
+        ("--activation_checkpoint.mode full --grouped_fp8.keep_weight off", "sm90", False),
+        ("--activation_checkpoint.mode none --grouped_fp8.keep_weight on", "triton", True),
+    ],
+)
+def test_weights_are_kept_where_that_is_free_and_faster(monkeypatch, options, backend, keeps):
+    job, degrees = configuration(f"--grouped_fp8.recipe blockwise {options}"), dimensions()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("grouped_fp8.torchtitan._config.backend", lambda device: backend)
+    assert Converter(job, degrees).recipe.keep_weight == keeps
+
+
 def test_the_cache_never_outlives_its_weights():
     layer, x = make_layer("qwen3"), torch.randn(1, 8, DIM)
     converter = Converter(configuration("--grouped_fp8.weight_cache on"), dimensions())

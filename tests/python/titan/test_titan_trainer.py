@@ -21,6 +21,7 @@ FP8 = "--job.custom_config_module grouped_fp8.torchtitan --model.converters grou
 EXPERT_PARALLEL = "--parallelism.expert_parallel_degree 2"
 COMPILED = """--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op
     --compile.enable --compile.backend aot_eager"""
+KEPT = "--grouped_fp8.recipe blockwise --grouped_fp8.keep_weight on"  # as "auto" has it on Hopper
 # Each job's options, and the BF16 job that it must follow. The parallelism decides the initial weights.
 JOBS = {
     "bf16": ("", None),
@@ -29,7 +30,7 @@ JOBS = {
     "fsdp-uncached": (f"{FP8} --grouped_fp8.weight_cache off", "bf16"),
     "ep": (f"{FP8} {EXPERT_PARALLEL} --grouped_fp8.recipe blockwise", "bf16-ep"),
     "fsdp-compiled": (f"{FP8} {COMPILED}", "bf16"),
-    "ep-compiled": (f"{FP8} {EXPERT_PARALLEL} {COMPILED}", "bf16-ep"),
+    "ep-compiled": (f"{FP8} {EXPERT_PARALLEL} {COMPILED} {KEPT}", "bf16-ep"),
 }
 FP8_JOBS = [name for name, (_, baseline) in JOBS.items() if baseline]
 

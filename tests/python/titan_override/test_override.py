@@ -127,6 +127,18 @@ def test_weights_are_cached_where_it_pays(mode, micro_batches, degrees, is_cache
     assert bool(len(experts.cache or ())) == is_cached
 
 
+@pytest.mark.parametrize(("saved", "keeps"), [(None, False), ([], True), (["*"], False)])
+def test_blockwise_weights_are_kept_on_hopper_if_the_region_is_recomputed(monkeypatch, saved, keeps):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr("grouped_fp8.torchtitan._config.backend", lambda device: "sm90")
+        experts = build(configuration(), '{"recipe": "blockwise", "weight_cache": "on"}')
+    if saved is not None:
+        experts.configure_remat_regions(saved)
+    experts(*routed()).sum().backward()
+    assert len(experts.cache) == (2 if keeps else 4)
+
+
 def test_options():
     experts = build(configuration(), '{"recipe": "mxfp8", "fold": true, "wgrad_bf16": true}')
     assert experts.recipe == g8.Recipe("mxfp8", fold=True, wgrad_bf16=True)
@@ -138,6 +150,7 @@ def test_refusals():
         ({"recipe": "mxfp4"}, ValueError, "for frozen weights"),
         ({"fold": True}, ValueError, "fold applies to mxfp8 only"),
         ({"weight_cache": True}, ValueError, "must be 'auto', 'on' or 'off', got True"),
+        ({"keep_weight": True}, ValueError, "keep_weight must be 'auto', 'on' or 'off', got True"),
         ({"fuse_routing": "false"}, TypeError, "must be true or false, got 'false'"),
     ]:
         with pytest.raises(error, match=message):

@@ -23,9 +23,10 @@ PARALLEL = {
         "pipeline_parallel_schedule": "InterleavedZeroBubble",
     },
 }
+KEPT = FP8 + '={"recipe": "blockwise", "keep_weight": "on"}'  # as "auto" has it on Hopper
 OURS = {
     "fsdp": {"override": FP8, "remat": "full"},
-    "ep": {"override": FP8 + '={"recipe": "blockwise"}', "remat": "default", "checks_types": True},
+    "ep": {"override": KEPT, "remat": "default", "checks_types": True},
     "zero-bubble": {"override": FP8},  # torchtitan's own layers cannot be rematerialized under this schedule
 }
 JOBS = {f"bf16-{name}": settings for name, settings in PARALLEL.items()}
