@@ -12,7 +12,7 @@ from .layers import LAYERS, Batch
 from .report import REPORT
 from .warm import warm
 
-_DEFAULT_RECIPES = ["rowwise", "cached", "blockwise", "folded"]
+_DEFAULT_RECIPES = ["rowwise", "cached", "kept", "blockwise", "blockwise_kept", "folded"]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -13,9 +13,12 @@ _SERIES = {
     "bf16": ("compiled BF16", "#bdbdbd"),
     "rowwise": ("rowwise", "#0b5cad"),
     "cached": ("rowwise, WeightCache", "#6db3f2"),
+    "kept": ("rowwise, keep_weight", "#6a51a3"),
     "blockwise": ("blockwise", "#5a9e6f"),
+    "blockwise_kept": ("blockwise, keep_weight", "#1b5e35"),
     "folded": ("MXFP8, folded", "#e0a030"),
 }
+_BAR_WIDTH = 0.85 / len(_SERIES)
 
 
 def _rows(record: Record) -> Rows:
@@ -76,9 +79,12 @@ def _plot(record: Record, path: Path) -> None:
         axes = figure.subplots()
         for (slot, (name, (label, colour))), routing in product(enumerate(_SERIES.items()), routings):
             ratios = rows.where(routing=routing).speedups(name, ["sonic"])
-            points = {layers.index(row["layer"]) + (slot - 2) * 0.17: ratio for ratio, row in ratios}
+            points = {
+                layers.index(row["layer"]) + (slot - (len(_SERIES) - 1) / 2) * _BAR_WIDTH: ratio
+                for ratio, row in ratios
+            }
             if points and routing == routings[0]:
-                axes.bar(list(points), list(points.values()), 0.17, color=colour, label=label)
+                axes.bar(list(points), list(points.values()), _BAR_WIDTH, color=colour, label=label)
             else:
                 axes.plot(list(points), list(points.values()), "k_", label=None if slot else f"{routing} routing")
         axes.axhline(1, color="black", linewidth=0.6)
