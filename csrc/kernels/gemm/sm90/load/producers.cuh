@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/sm90/epilogue/staging.cuh"
 #include "kernels/gemm/sm90/load/scales.cuh"
+#include "kernels/gemm/sm90/load/total.cuh"
 #include "kernels/gemm/sm90/load/weights.cuh"
 #include "kernels/gemm/sm90/scheduler.cuh"
 
@@ -76,6 +77,7 @@ struct Producers {
         pipeline.advance();
         if (C::kTmaWarpLoadsInfo && k == tile.first_k) infos.push(params, pipeline, tile);
       }
+      if (C::kWgrad && params.args.adds) prefetch_total<C>(params, tile);
       if (borrows_stage<C>(params, tile)) pipeline.lend(Tokens<C>::kCopies + (threadIdx.x % kWarp == 0));
     });
     if constexpr (Tokens<C>::kCopies || C::kTmaWarpLoadsInfo) wait_for_copies();
