@@ -69,6 +69,6 @@ def test_a_run_of_ours_alone(tmp_path):
     subprocess.run([sys.executable, "-m", "bench.training_layer", *options], cwd=HERE.parent, check=True, timeout=200)
     results = json.loads((tmp_path / "run.json").read_bytes())
     for row in results["steps"]:
-        assert list(row["kernel_ms"]) == ["rowwise", "cached", "blockwise", "folded"]
+        assert list(row["kernel_ms"]) == ["rowwise", "cached", "kept", "blockwise", "blockwise_kept", "folded"]
         assert all(0 < sizes["saved"] < sizes["peak"] for sizes in row["bytes"].values())
     assert len(results["kernels"]["a, cached"]) < len(results["kernels"]["a, rowwise"])

@@ -132,6 +132,14 @@ def test_a_wgrad_that_adds(name, dtype, config):
 
 
 @pytest.mark.sanitized
+@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+def test_a_frozen_weights_dgrad(name):
+    x, w, dy = randn(380, 288).requires_grad_(), g8.quantize_weight(randn(3, 144, 288), name), randn(380, 144)
+    (dx,) = torch.autograd.grad(g8.grouped_linear(x, w, offsets(SIZES[1:], "cuda")), x, dy)
+    assert relative_error(dx, product(dy, values(w).mT, SIZES[1:])) < 0.05
+
+
+@pytest.mark.sanitized
 @pytest.mark.parametrize("config", g8.configs())
 @pytest.mark.parametrize("spread", [2, 20])
 def test_mxfp4(spread, config):
@@ -262,6 +270,7 @@ def test_these_launch_every_kernel(monkeypatch):
         test_training_step("mxfp8", g8.configs()[-1])
         test_a_layer_that_gathers("rowwise", "sm90_64x64")
         test_a_blockwise_gate_of_whole_blocks()
+        test_a_frozen_weights_dgrad("rowwise")
         test_mxfp4(3, None)
         test_an_mxfp4_layer(2, None)
         test_decoding("rowwise", 1)

@@ -111,6 +111,8 @@ def multiplied(q, recipe):
 def staged_reference(call, rows, used, groups, sizes, ups, down, up_biases, down_bias, dtype):
     """Checks the first GEMM and the activation, and gives the second GEMM's rows in float64 with their bounds."""
     recipe, activation, zeros = call.recipe, call.activation, [0] * len(sizes)
+    if call.layout == "moe" and call.tokens <= 4:  # which ignores it
+        recipe = replace(recipe, fast_accum=False)
     lefts, halves = multiplied(rows, recipe)[used].split(sizes), []
     for w, bias in zip(ups, up_biases, strict=True):
         halves.append(g8.grouped_linear(rows, w, **groups, bias=bias, recipe=recipe, out_dtype=dtype))
