@@ -17,8 +17,7 @@ namespace g8::sm90 {
 
 // Of each thread. Gathering and quantizing keep more in flight, where the consumers can spare the registers.
 template <class C>
-inline constexpr uint32_t kProducerRegisters =
-    C::kGates || (Tokens<C>::kCopies && !C::kHasFp4Weights) ? 56 : 40;
+inline constexpr uint32_t kProducerRegisters = C::kGates || Tokens<C>::kCopies ? 56 : 40;
 template <class C>
 inline constexpr uint32_t kConsumerRegisters = kProducerRegisters<C> > 40 ? 224 : 232;
 

@@ -47,8 +47,9 @@ class Mxfp4Scales {
     asm volatile("" : "+r"(lane));  // or what follows from it is kept in registers, and this warp has few
     copy_words<0, kScaleSpanSlices>(pipeline.weight_scales(0), lane, first_block, blocks);
     if (has_skews_) copy_words<kScaleSpanSlices, 1>(pipeline.weight_scales(0), lane, first_block, blocks);
-    if (async_rows_ >= rows_) return true;
+    if (async_rows_ == C::kFeatures) return true;
     copy_bytes(pipeline.weight_scales(0), lane, first_block, blocks);
+    fill_missing_rows(pipeline.weight_scales(0), lane);
     return false;
   }
 
@@ -81,6 +82,14 @@ class Mxfp4Scales {
       reinterpret_cast<uint8_t*>(stage + row * kRowWords)[reinterpret_cast<uintptr_t>(source) % 4 + block] =
           source[(first_block + block) * scales_.k_stride];
     }
+  }
+
+  // Rows past N hold zeros. Whatever the stage had for their scales could send the mainloop its slowest way.
+  __device__ __forceinline__ void fill_missing_rows(uint32_t* stage, unsigned lane) const {
+    constexpr uint32_t kUnitScales = 0x7f7f7f7f;
+#pragma unroll 1
+    for (int i = max(rows_, 0) * kRowWords + lane; i < C::kFeatures * kRowWords; i += kWarp)
+      stage[i] = kUnitScales;
   }
 
   const InputFactors& scales_;
