@@ -9,12 +9,8 @@
 
 namespace g8::test {
 
-// Hopper's tiles come first, and those that only gate come last among them.
-inline constexpr int kSm90TileCount = 0
-#define G8_SM90_TILE(name, features, tokens, tile_k, cluster, blocks_per_sm, staged_tokens, shares_weights) \
-  +!shares_weights
-#include "core/kernels.def"
-    ;
+// The tiles of Hopper that serve every recipe come first.
+inline constexpr int kSm90TileCount = sm90_128x256_c2 + 1;
 
 inline constexpr Scaling kScalings[] = {Scaling::kRowPrecise, Scaling::kRowFast, Scaling::kBlock128,
                                         Scaling::kMx};

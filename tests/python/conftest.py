@@ -17,6 +17,11 @@ def pytest_generate_tests(metafunc):
         seeds = range(metafunc.config.getoption("draws"))
         batches = [seeds[first : first + 50] for first in seeds[::50]]
         metafunc.parametrize("seeds", batches, ids=lambda batch: f"from{batch[0]}")
+    if "target" in metafunc.fixturenames:
+        configs = g8.configs(recipe=getattr(metafunc.module, "TARGET_RECIPE", "rowwise"))
+        names = TRITON_TILES if GPU_BACKEND == "triton" else configs
+        targets = ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in names)]
+        metafunc.parametrize("target", targets, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -46,15 +51,10 @@ def recipe(request):
     return request.param
 
 
-def _targets():
-    names = TRITON_TILES if GPU_BACKEND == "triton" else g8.configs()
-    return ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in names)]
-
-
-@pytest.fixture(params=_targets())
+@pytest.fixture
 def target(request, monkeypatch):
-    """A device: the CPU, then the GPU with each configuration forced."""
+    """A device: the CPU, then the GPU with each configuration forced. A module's `TARGET_RECIPE` adds its own."""
     if request.param in TRITON_TILES:
         monkeypatch.setattr(tiles, "choose_tile", lambda *_: TRITON_TILES[request.param])
-    with g8.override(request.param if request.param in g8.configs() else None):
+    with g8.override(request.param if request.param in g8.configs(recipe="mxfp4") else None):
         yield "cpu" if request.param == "cpu" else "cuda"

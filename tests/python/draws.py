@@ -37,7 +37,7 @@ def fitted(k, recipe):
 
 
 def draw_override(rng):
-    config = rng.choice([None, *g8.configs(), *[GATING_TILE] * (g8.configs()[0].startswith("sm90"))])
+    config = rng.choice([None, *g8.configs(recipe="mxfp4"), *[GATING_TILE] * (g8.configs()[0].startswith("sm90"))])
     tokens = rng.choice([None, None, *CUTS.get((config or "").removesuffix("_c2"), [])])
     return {"config": config, "sm_limit": rng.choice([None, None, None, 2, 5, 40]), "tokens": tokens}
 

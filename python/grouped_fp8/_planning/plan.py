@@ -80,10 +80,14 @@ def plan(
     return Plan("triton" if is_triton else "portable")
 
 
-def configs(gpu: str | None = None) -> list[str]:
-    """The names of the tile configurations for a named GPU, or else for this process's: Hopper's by default."""
+def configs(gpu: str | None = None, *, recipe: Recipe | str = "rowwise") -> list[str]:
+    """The names of the tile configurations for a named GPU, or else for this process's: Hopper's by default.
+
+    On Hopper, every recipe can run these. With `recipe="mxfp4"` there are more, which only that one can run.
+    """
     is_blackwell = gpu is None and SM100_REQUESTED and torch.cuda.is_available() and backend("cuda") == "sm100"
-    return _core.tile_names(target_gpu(gpu or ("B200" if is_blackwell else "H100")))
+    target = target_gpu(gpu or ("B200" if is_blackwell else "H100"))
+    return _core.tile_names(target, as_recipe("configs", recipe).name == "mxfp4")
 
 
 @dataclass(eq=False)

@@ -140,7 +140,7 @@ def test_a_frozen_weights_dgrad(name):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("config", g8.configs())
+@pytest.mark.parametrize("config", g8.configs(recipe="mxfp4"))
 @pytest.mark.parametrize("spread", [2, 20])
 def test_mxfp4(spread, config):
     """The scales' rows start at every byte of a word, and the last ends inside one. The wider spread is not in e4m3."""

@@ -1,5 +1,6 @@
 """The planner's choices, replayed against the saved times of every tile."""
 
+import math
 import statistics
 
 import pytest
@@ -27,9 +28,8 @@ def test_choices_carry_over_to_an_h200():
 
 def test_every_configuration_wins_somewhere():
     def wins_clearly(config, times):
-        return 1.1 * min(us for (name, _), us in times.items() if name == config) < min(
-            us for (name, _), us in times.items() if name != config
-        )
+        own = min((us for (name, _), us in times.items() if name == config), default=math.inf)
+        return 1.1 * own < min(us for (name, _), us in times.items() if name != config)
 
     forward = [record.times for record in sweep("H100") if record.layout == "stacked"]
-    assert all(any(wins_clearly(config, times) for times in forward) for config in g8.configs("H100"))
+    assert all(any(wins_clearly(config, times) for times in forward) for config in g8.configs("H100", recipe="mxfp4"))

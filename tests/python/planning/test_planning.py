@@ -66,6 +66,14 @@ def test_every_configuration_serves_every_recipe_at_the_group_limit(recipe):
             assert g8.plan(8192, 128, 256, 4096, recipe, gpu="H100").name == name
 
 
+def test_mxfp4_has_further_configurations():
+    names = g8.configs(recipe="mxfp4")
+    assert set(g8.configs()) < set(names)
+    for name in names:
+        with g8.override(name):
+            assert g8.plan(8192, 128, 256, 4096, "mxfp4", gpu="H100").name == name
+
+
 def test_devices_without_kernels():
     assert g8.backend("cpu") == g8.backend(torch.device("cpu")) == "portable"
     assert g8.plan(1, 1, 1, 1, "blockwise", gpu="B200").name == "portable"
