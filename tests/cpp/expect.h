@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "core/formats.h"
+#include "core/tile_config.h"
 
 namespace g8::test {
 

@@ -84,7 +84,7 @@ def test_other_backends_never_wait_for_the_host(tmp_path, scope, name):
 def test_check(tmp_path, is_portable):
     backend, setting = ("portable", {"GROUPED_FP8_PORTABLE": "gemm"}) if is_portable else (g8.backend("cuda"), {})
     result = python("-m", "grouped_fp8", "check", cwd=tmp_path, **setting)
-    names = [backend] if backend in ("portable", "triton") else g8.configs()
+    names = [backend] if backend in ("portable", "triton") else g8.configs(recipe="mxfp4")
     assert [line.split()[:2] for line in result.stdout.splitlines()[2:-1]] == [[name, "ok"] for name in names]
     assert result.returncode == 0
 

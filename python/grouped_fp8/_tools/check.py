@@ -168,7 +168,7 @@ def run(_: argparse.Namespace) -> None:
         )
     )
     torch.manual_seed(0)
-    passed = [_check_config(config) for config in (_core.tile_names(gpu) if gpu else [None])]
+    passed = [_check_config(config) for config in (_core.tile_names(gpu, True) if gpu else [None])]
     print(f"{sum(passed)} of {len(passed)} configurations passed, in {time.monotonic() - start:.0f} s")
     if not all(passed):
         sys.exit(1)
