@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 
 import pytest
@@ -72,6 +73,20 @@ def test_mxfp4_has_further_configurations():
     for name in names:
         with g8.override(name):
             assert g8.plan(8192, 128, 256, 4096, "mxfp4", gpu="H100").name == name
+
+
+@pytest.mark.parametrize(
+    ("sizes", "recipe", "blocks_per_sm"),
+    [
+        ((64, 5760, 2880, 32), "rowwise", 1),  # rows that start inside a line
+        ((64, 5760, 2816, 32), "rowwise", 2),
+        ((8, 2880, 2816, 32), "mxfp4", 3),  # about 320 tiles
+        ((64, 2880, 2816, 32), "mxfp4", 2),
+    ],
+)
+def test_how_many_small_tiles_share_an_sm(sizes, recipe, blocks_per_sm):
+    with g8.override("sm90_64x16"):
+        assert math.ceil(g8.plan(*sizes, recipe, gpu="H100").blocks / 132) == blocks_per_sm
 
 
 def test_devices_without_kernels():

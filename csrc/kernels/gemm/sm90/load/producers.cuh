@@ -1,4 +1,4 @@
-// The two producer warps. The TMA warp loads operands, and the scale warp loads scales, biases and TileInfo.
+// The two producer warps. The TMA warp loads operands, the scale warp scales, and one of them TileInfo.
 #pragma once
 
 #include "kernels/gemm/sm90/epilogue/staging.cuh"
