@@ -7,8 +7,7 @@
 
 namespace g8::one_token {
 
-// Starts copying the scales of the row group that this thread and its seven neighbours look after. Those of
-// 4-bit weights are copied as they lie, eight rows from `row`.
+// Starts copying the scales of the row group that this thread and its seven neighbours look after.
 template <Scaling kScaling>
 __device__ __forceinline__ void copy_scales(const Projection& projection, int group, unsigned row,
                                             int shared_offset) {
@@ -18,11 +17,7 @@ __device__ __forceinline__ void copy_scales(const Projection& projection, int gr
       cute::cast_smem_ptr_to_uint(shared_at<float>(shared_offset) + threadIdx.x / kGroupRows * count);
   const int64_t first = group * scales.group_stride +
                         (kScaling == Scaling::kBlock128 ? row / kBlockwiseBlock : row) * scales.row_stride;
-  if constexpr (kScaling == Scaling::kMxfp4) {
-#pragma unroll 4
-    for (unsigned i = 2 * lane; i < count; i += 2 * kGroupRows)
-      sm90::copy_two_words_async(target + 4 * i, static_cast<const uint8_t*>(scales.data) + first + 4 * i);
-  } else if constexpr (kScaling == Scaling::kBlock128) {
+  if constexpr (kScaling == Scaling::kBlock128) {
 #pragma unroll 1
     for (unsigned i = lane; i < count; i += kGroupRows)
       sm90::copy_word_async(target + 4 * i,
@@ -32,12 +27,11 @@ __device__ __forceinline__ void copy_scales(const Projection& projection, int gr
   }
 }
 
-// Starts on a row's scales, and on its bias. `first_row` starts eight adjacent ones, of its row group or its
-// unit.
+// Starts on a row's bias and, unless its weights are 4-bit, on its scales.
 template <Scaling kScaling>
 __device__ __forceinline__ PendingFloat fetch_factors(const Projection& projection, int group, unsigned row,
-                                                      unsigned first_row, int shared_offset) {
-  copy_scales<kScaling>(projection, group, kScaling == Scaling::kMxfp4 ? first_row : row, shared_offset);
+                                                      int shared_offset) {
+  if constexpr (kScaling != Scaling::kMxfp4) copy_scales<kScaling>(projection, group, row, shared_offset);
   const InputFactors& biases = projection.bias;
   PendingFloat bias;
   if (biases.data)
@@ -46,20 +40,22 @@ __device__ __forceinline__ PendingFloat fetch_factors(const Projection& projecti
 }
 
 template <Scaling kScaling>
+__device__ __forceinline__ bool has_factors(const Projection& projection) {
+  return kScaling != Scaling::kMxfp4 || projection.bias.data;
+}
+
+template <Scaling kScaling>
 __device__ __forceinline__ PendingFloat fetch_up_factors(const Params& params, const Picks& picks,
                                                          const UpShare& share) {
   const Layer& layer = params.layer;
-  if (!is_warp_among(share.units * kUnitRows)) return {};
+  if (!has_factors<kScaling>(layer.up) || !is_warp_among(share.units * kUnitRows)) return {};
   const unsigned unit = share.first + threadIdx.x / kUnitRows, half = threadIdx.x / kGroupRows % 2;
   const int group = picks.group(params.pick_units.quotient(unit));
-  const unsigned column = params.pick_units.remainder(unit) * kGroupRows;
-  const Halves halves = halves_of(layer.activation);
-  const unsigned row = weight_row(halves, layer.down.k, half, column + threadIdx.x % kGroupRows);
-  const unsigned first_row =
-      halves == Halves::kInterleaved ? 2 * column + half * kGroupRows : column + half * layer.down.k;
+  const unsigned column = params.pick_units.remainder(unit) * kGroupRows + threadIdx.x % kGroupRows;
+  const unsigned row = weight_row(halves_of(layer.activation), layer.down.k, half, column);
   PendingFloat bias;
   if (threadIdx.x < share.units * kUnitRows)
-    bias = fetch_factors<kScaling>(layer.up, group, row, first_row, params.layout.up_scales);
+    bias = fetch_factors<kScaling>(layer.up, group, row, params.layout.up_scales);
   __syncwarp();
   return bias;
 }
@@ -67,13 +63,13 @@ __device__ __forceinline__ PendingFloat fetch_up_factors(const Params& params, c
 template <Scaling kScaling>
 __device__ __forceinline__ PendingFloat fetch_down_factors(const Params& params, const Picks& picks,
                                                            const DownShare& share) {
-  if (!is_warp_among(share.row_groups(picks.count) * kGroupRows)) return {};
+  const Projection& down = params.layer.down;
+  if (!has_factors<kScaling>(down) || !is_warp_among(share.row_groups(picks.count) * kGroupRows)) return {};
   const int row_group = threadIdx.x / kGroupRows, group = picks.group(share.eights.quotient(row_group));
-  const unsigned first_row = share.first_row(row_group);
+  const unsigned row = share.first_row(row_group) + threadIdx.x % kGroupRows;
   PendingFloat bias;
   if (row_group < share.row_groups(picks.count))
-    bias = fetch_factors<kScaling>(params.layer.down, group, first_row + threadIdx.x % kGroupRows, first_row,
-                                   params.layout.down_scales);
+    bias = fetch_factors<kScaling>(down, group, row, params.layout.down_scales);
   __syncwarp();
   return bias;
 }

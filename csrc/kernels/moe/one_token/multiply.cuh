@@ -6,8 +6,16 @@
 
 namespace g8::one_token {
 
+// The compiler cannot share what follows from this between two loops, which would take registers in between.
+__device__ __forceinline__ unsigned fresh_lane() {
+  unsigned lane = threadIdx.x;
+  asm volatile("" : "+r"(lane));
+  return lane % kWarp;
+}
+
 // What a warp does with the ring's present step.
 struct StepWork {
+  unsigned lane;
   WarpRows rows;
   unsigned k;           // of the whole weight row
   int row_groups;       // of its two, that exist
@@ -16,22 +24,22 @@ struct StepWork {
   // These are for 4-bit weights.
   int scales;       // where they are in shared memory
   bool alternates;  // they lie as an interleaved gate's rows do
-  bool is_careful;  // some may be far apart
 };
 
 template <Scaling kScaling>
 __device__ __forceinline__ void multiply_step(const Ring<kScaling>& ring, const StepWork& work,
                                               float (&sums)[2 * kSums]) {
   if constexpr (kScaling == Scaling::kMxfp4) {
-    const unsigned half = Mxfp4Step::own_half(), index = threadIdx.x % kWarp / 4;
+    const unsigned half = Mxfp4Step::own_half(work.lane), index = work.lane / 4;
     const unsigned row =
         work.rows.first_group * kGroupRows + (work.alternates ? 2 * index + half : index + half * kGroupRows);
     const unsigned blocks = work.k / kMxBlock,
-                   first = (work.rows.k + Mxfp4Step::own_slice() * kSlice) / kMxBlock;
+                   first = (work.rows.k + Mxfp4Step::own_slice(work.lane) * kSlice) / kMxBlock;
     const Mxfp4Step step(ring.own_weights(), work.tokens, work.scales + row * blocks + first,
-                         int(half) < work.row_groups ? blocks - first : 0);
+                         int(half) < work.row_groups ? blocks - first : 0, work.lane);
+    const bool is_careful = step.needs_care(ring.team());
     ring.wait();
-    step.multiply(sums, work.is_careful, ring.team());
+    step.multiply(sums, is_careful, ring.team());
   } else {
     const sm90::SmemDescriptor weights(ring.weights());
     ring.wait();
@@ -43,7 +51,7 @@ __device__ __forceinline__ void multiply_step(const Ring<kScaling>& ring, const 
 template <Scaling kScaling>
 __device__ __forceinline__ void run_step(const Params& params, Ring<kScaling>& ring, const StepWork& work) {
   float sums[2 * kSums] = {};
-  const unsigned lane = threadIdx.x % kWarp;
+  const unsigned lane = work.lane;
   const Source next = ring.next_source();
   multiply_step(ring, work, sums);
   ring.advance(next);

@@ -16,36 +16,19 @@ __device__ __forceinline__ unsigned permuted_column(unsigned k) {
   return k / kMxBlock * kMxBlock + k / 4 % 2 * 16 + k % kMxBlock / 8 * 4;
 }
 
-// Whether this thread's share of some scales has neighbours that are too far apart for one e4m3 operand. It
-// pays no heed to rows, slices or blocks of zeros, so it errs towards yes.
-__device__ __forceinline__ bool may_be_far_apart(int offset, int words) {
-  const uint32_t* scales = shared_at<uint32_t>(offset);
-  uint32_t is_far = 0;
-#pragma unroll 2
-  for (int i = threadIdx.x; i < words; i += kThreads) {
-    const uint32_t own = scales[i], next = scales[min(i + 1, words - 1)];
-#pragma unroll
-    for (int distance = 1; distance < sm90::kMmasPerSlice; ++distance) {
-      const uint32_t gaps = __vabsdiffu4(own, __funnelshift_r(own, next, 8 * distance));
-      is_far |= gaps | gaps + (127 - kMaxE2m1Shift) * kByteOnes;
-    }
-  }
-  return is_far & 0x80808080;
-}
-
 // A warp's 16 rows of a step. Four lanes have the same two rows, so each works on the scales of one row and
 // slice.
 class Mxfp4Step {
   static constexpr int kBlocks = sm90::kMmasPerSlice;
 
  public:
-  __device__ static unsigned own_half() { return threadIdx.x % 2; }
-  __device__ static unsigned own_slice() { return threadIdx.x / 2 % 2; }
+  __device__ static unsigned own_half(unsigned lane) { return lane % 2; }
+  __device__ static unsigned own_slice(unsigned lane) { return lane / 2 % 2; }
 
   // This lane's scales start at byte `offset` of shared memory, and `blocks` of them exist.
   __device__ __forceinline__ Mxfp4Step(const uint8_t* weights, const Tokens& tokens, unsigned offset,
-                                       int blocks)
-      : weights_(weights), tokens_(tokens) {
+                                       int blocks, unsigned lane)
+      : weights_(weights), tokens_(tokens), lane_(lane) {
     const uint32_t* words = shared_at<uint32_t>(offset / 4 * 4);
     // Blocks past the end of K hold zeros, and take the first block's scale.
     if (blocks > 0)
@@ -56,10 +39,14 @@ class Mxfp4Step {
     largest_ = e8m0_to_float(largest);
   }
 
+  // Whether any of the team's rows may have scales that are too far apart for one e4m3 operand. The whole
+  // team asks.
+  __device__ bool needs_care(int team) const { return sm90::any_in_warpgroup(shifts_ & 0xf8f8f8f8, team); }
+
   // Gives each slice's term of the sum. The whole team calls it.
   __device__ __forceinline__ void multiply(float (&terms)[2 * kSums], bool is_careful, int team) const {
     // The compiler would load a constant that it can see through again for each use.
-    const uint32_t ones = permute_bytes(kByteOnes, kByteOnes, threadIdx.x % 4);
+    const uint32_t ones = permute_bytes(kByteOnes, kByteOnes, lane_ % 4);
 #pragma unroll
     for (int slice = 0; slice < 2; ++slice) {
       float* sums = terms + slice * kSums;
@@ -88,7 +75,7 @@ class Mxfp4Step {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] *= scales[i / 2];
     }
-    if (__builtin_expect(is_careful, 0) && sm90::any_in_warpgroup(shifts_ & 0xf8f8f8f8, team)) {
+    if (__builtin_expect(is_careful, 0)) {
 #pragma unroll 1
       for (int slice = 0; slice < 2; ++slice) mend(slice, terms, team);
     }
@@ -105,8 +92,7 @@ class Mxfp4Step {
   }
 
   __device__ __forceinline__ Codes load_codes(int slice, int half) const {
-    const unsigned row = threadIdx.x % kGroupRows,
-                   vector = slice * kBlocks + threadIdx.x % kWarp / kGroupRows;
+    const unsigned row = lane_ % kGroupRows, vector = slice * kBlocks + lane_ / kGroupRows;
     const uint8_t* source = weights_ + half * kGroupSliceBytes + row * kSlice + (vector ^ row) * kVectorBytes;
     Codes codes;
     cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(source), codes.of[0], codes.of[1],
@@ -116,9 +102,11 @@ class Mxfp4Step {
 
   // One block of those.
   __device__ __forceinline__ uint32_t load_codes(int slice, int half, int block) const {
-    const unsigned row = threadIdx.x % kWarp / 4, vector = slice * kBlocks + block;
+    unsigned lane = lane_;
+    asm volatile("" : "+r"(lane));  // or these rare addresses hold registers through every step
+    const unsigned row = lane / 4, vector = slice * kBlocks + block;
     return reinterpret_cast<const uint32_t*>(weights_ + half * kGroupSliceBytes + row * kSlice +
-                                             (vector ^ row) * kVectorBytes)[threadIdx.x % 4];
+                                             (vector ^ row) * kVectorBytes)[lane % 4];
   }
 
   // Multiplies block by block, for the rows that expansion has spoilt.
@@ -158,6 +146,7 @@ class Mxfp4Step {
 
   const uint8_t* weights_;
   const Tokens& tokens_;
+  unsigned lane_;
   uint32_t bytes_ = 0, shifts_;
   float largest_;
 };

@@ -6,6 +6,7 @@
 // So the kernel ends however few of its blocks the GPU runs at a time.
 #include "kernels/moe/one_token/factors.cuh"
 #include "kernels/moe/one_token/multiply.cuh"
+#include "kernels/moe/one_token/mxfp4_scales.cuh"
 #include "kernels/moe/one_token/operands.cuh"
 
 namespace g8::one_token {
@@ -16,22 +17,16 @@ constexpr int kPatience = 500;
 __device__ Exchange exchanges[kExchanges];
 
 template <Scaling kScaling>
-__device__ __forceinline__ void multiply_up(const Params& params, Ring<kScaling>& ring, bool is_careful) {
-  const unsigned k = params.layer.up.k, column = ring.warp_in_team();
+__device__ __forceinline__ void multiply_up(const Params& params, Ring<kScaling>& ring) {
+  const unsigned k = params.layer.up.k, column = ring.warp_in_team(), lane = fresh_lane();
   const bool alternates = halves_of(params.layer.activation) == Halves::kInterleaved;
 #pragma unroll 1
   while (ring.is_in_up()) {
     const WarpRows rows = ring.up_rows();
     const Tokens tokens{kRingBytes + rows.k / kChunkK * kChunkK, kStepWarps};
-    run_step(params, ring,
-             {rows,
-              k,
-              rows.k < k ? 2 : 0,
-              {column, column},
-              tokens,
-              params.layout.up_scales,
-              alternates,
-              is_careful});
+    run_step(
+        params, ring,
+        {lane, rows, k, rows.k < k ? 2 : 0, {column, column}, tokens, params.layout.up_scales, alternates});
   }
 }
 
@@ -56,8 +51,8 @@ __device__ __forceinline__ void send_share(const Params& params, const UpShare& 
 
 template <Scaling kScaling>
 __device__ __forceinline__ void multiply_down(const Params& params, Ring<kScaling>& ring,
-                                              const DownShare& share, unsigned picks, bool is_careful) {
-  const unsigned k = params.layer.down.k;
+                                              const DownShare& share, unsigned picks) {
+  const unsigned k = params.layer.down.k, lane = fresh_lane();
 #pragma unroll 1
   while (!ring.is_done()) {
     const WarpRows rows = ring.down_rows();
@@ -66,9 +61,8 @@ __device__ __forceinline__ void multiply_down(const Params& params, Ring<kScalin
     const auto column = [&](int half) { return share.eights.quotient(rows.first_group + half) - first_pick; };
     const Tokens tokens{kRingBytes + operand_offset(rows.k, picks, first_pick), picks};
     const int row_groups = share.row_groups(picks) - int(rows.first_group);
-    run_step(
-        params, ring,
-        {rows, k, row_groups, {column(0), column(1)}, tokens, params.layout.down_scales, false, is_careful});
+    run_step(params, ring,
+             {lane, rows, k, row_groups, {column(0), column(1)}, tokens, params.layout.down_scales, false});
   }
 }
 
@@ -117,25 +111,20 @@ template <Scaling kUp, Scaling kDown>
 __device__ __forceinline__ void stand_in(const Params& params, const Picks& picks, Ring<kUp>& ring) {
   forget_maxima(params);
 #pragma unroll 1
-  for (int further = 1; further < params.blocks.value; ++further) {
+  for (int further = 1, turn = 0; further < params.blocks.value; ++further) {
     const UpShare share(params, picks.count, params.blocks.remainder(blockIdx.x + further));
     if (sm90::uniform(has_come(params, share))) continue;
     ring.drain();
     const PendingFloat bias = fetch_up_factors<kUp>(params, picks, share);
+    if constexpr (kUp == Scaling::kMxfp4)
+      UpScales(params, share).start(picks), UpScales::wait(params, ++turn);
     sm90::wait_for_copies();
     __syncthreads();
     ring.fill(ring.aim(share));
-    multiply_up(params, ring, true);
+    multiply_up(params, ring);
     send_share<kUp, kDown>(params, share, bias);
   }
   __syncthreads();
-}
-
-// This thread's part in finding whether the scales of 4-bit weights need care. They must have come.
-template <Scaling kScaling>
-__device__ __forceinline__ bool needs_care(const Projection& projection, int offset, int row_groups) {
-  return kScaling == Scaling::kMxfp4 &&
-         may_be_far_apart(offset, row_groups * group_scale_words(kScaling, projection.k));
 }
 
 template <Scaling kUp, Scaling kDown>
@@ -149,34 +138,34 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
   Ring<kUp> ring(params, picks, down);
   UpShare own(params, picks.count, blockIdx.x);
   Source first = ring.aim(own);  // worked out during the wait
+  UpScales up_scales(params, own);
   __syncthreads();
   pdl_wait();
 
   // Whatever is asked of memory after the first weights waits behind them.
-  picks.fetch(layer);
   unsigned ticket;
   if (threadIdx.x == kThreads - 1) ticket = take_ticket(params);
   const TokenVector token(layer.tokens, 0, threadIdx.x * kVector);
-  if (picks.settle()) own = UpShare(params, picks.count, blockIdx.x), first = ring.aim(own);
-  PendingFloat up_bias;
-  if constexpr (kUp == Scaling::kMxfp4)
-    up_bias = fetch_up_factors<kUp>(params, picks, own);  // its first step needs them
+  picks.fetch(layer);  // last, since it waits for its load
+  if (picks.settle()) {
+    own = UpShare(params, picks.count, blockIdx.x), first = ring.aim(own);
+    up_scales.aim();
+  }
+  if constexpr (kUp == Scaling::kMxfp4) up_scales.start(picks);
   ring.fill(first);
   stage_token<kUp>(params, token);
   if (threadIdx.x == kThreads - 1) control_of(params).turn = ticket >= params.blocks.value;
-  if constexpr (kUp == Scaling::kMxfp4) sm90::wait_for_copies(), __syncthreads();
-  const bool up_needs_care =
-      publish_operand(needs_care<kUp>(layer.up, params.layout.up_scales, 2 * own.units));
+  publish_operand();
   clear_next_turn(params);
+  if constexpr (kUp == Scaling::kMxfp4) copy_down_scales(params, picks, down);
   const PendingFloat bias = fetch_down_factors<kDown>(params, picks, down);
-  if constexpr (kUp != Scaling::kMxfp4) up_bias = fetch_up_factors<kUp>(params, picks, own);
-  multiply_up(params, ring, up_needs_care);
+  const PendingFloat up_bias = fetch_up_factors<kUp>(params, picks, own);
+  if constexpr (kUp == Scaling::kMxfp4) UpScales::wait(params, 0);
+  multiply_up(params, ring);
   send_share<kUp, kDown>(params, own, up_bias);
   const PendingFloat weight = fetch_weight(layer, picks);
   __syncthreads();  // looking any sooner would only slow the sending
 
-  const bool may_need_care =
-      needs_care<kDown>(layer.down, params.layout.down_scales, down.row_groups(picks.count));
   GatedValues<kDown> values(params, picks.count);
   // Any sooner, this would slow the blocks that are still in up. 4-bit weights do not wait for memory.
   const auto prefetch = [&] { kUp == Scaling::kMxfp4 ? void() : ring.prefetch(); };
@@ -185,7 +174,8 @@ __global__ void __launch_bounds__(kThreads, 2) token_kernel(const __grid_constan
     values.receive(1, [] {});
   }
   values.stage();
-  multiply_down(params, ring, down, picks.count, publish_operand(may_need_care));
+  publish_operand();
+  multiply_down(params, ring, down, picks.count);
   combine<kDown>(params, down, picks.count, bias.widen(layer.down.bias_dtype),
                  layer.weight_input ? 1 : weight.widen(layer.weight_dtype));
 }
@@ -198,19 +188,21 @@ void launch_scaled(const Params& params, cudaStream_t stream) {
   launch(token_kernel<kUp, kDown>, {params.layout.blocks, kThreads, params.layout.bytes}, stream, params);
 }
 
-bool can_multiply(const Projection& projection) {
+// The scales of 4-bit weights are copied in pieces of `piece` bytes.
+bool can_multiply(const Projection& projection, int piece) {
   const InputFactors& scales = projection.scale;
   if (projection.scaling != Scaling::kMxfp4)
     return projection.scaling == Scaling::kRowPrecise || has_token_blocks(projection.scaling);
   return scales.k_stride == 1 && scales.row_stride == projection.k / kMxBlock &&
-         is_aligned(scales.data, scales.group_stride, 8);
+         is_aligned(scales.data, scales.group_stride | kGroupRows * scales.row_stride, piece);
 }
 
 }  // namespace
 
 std::optional<Layout> lay_out(const Layer& layer, const Gpu& gpu) {
   const int picks = layer.picks.slots, hidden = layer.up.k, inner = layer.down.k, blocks = gpu.sm_count;
-  if (!can_multiply(layer.up) || !can_multiply(layer.down) || !has_whole_vectors(layer.tokens))
+  if (!can_multiply(layer.up, kVectorBytes) || !can_multiply(layer.down, kDownScalePiece) ||
+      !has_whole_vectors(layer.tokens))
     return std::nullopt;
   if (!layer.activation.is_gated() || (layer.weight_input && picks > 1)) return std::nullopt;
   if (picks < 1 || picks > kMaxPicks || inner % kGroupRows) return std::nullopt;

@@ -36,6 +36,7 @@ class Ring {
 
   __device__ static void init_barriers(const Params& params) {
     if (threadIdx.x < kMaxRingSteps) control_of(params).full[threadIdx.x].init(kStepWarps);
+    if (kIsPacked && threadIdx.x == 0) control_of(params).scales_full.init(1);
     cutlass::arch::fence_barrier_init();
   }
 

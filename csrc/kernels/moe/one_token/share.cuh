@@ -41,7 +41,8 @@ struct Params {
 
 struct Control {
   sm90::TransactionBarrier full[kMaxRingSteps];
-  float token_scales[kMaxGatedSlices];  // of x, and later of the gated values
+  sm90::TransactionBarrier scales_full;  // of 4-bit up weights
+  float token_scales[kMaxGatedSlices];   // of x, and later of the gated values
   uint32_t warp_maxima[kWarps];
   uint32_t pick_maxima[kMaxPicks];
   unsigned turn;  // which half of the exchange this launch fills
@@ -117,11 +118,10 @@ struct DownShare {
   }
 };
 
-// Makes what the block has written to the tokens' operand visible to its wgmmas. Returns whether any thread
-// passed true.
-__device__ __forceinline__ bool publish_operand(bool flag) {
+// Makes what the block has written to the tokens' operand visible to its wgmmas.
+__device__ __forceinline__ void publish_operand() {
   cutlass::arch::fence_view_async_shared();
-  return sm90::uniform(__syncthreads_or(flag));
+  __syncthreads();
 }
 
 }  // namespace g8::one_token
