@@ -70,6 +70,7 @@ void test_gathering() {
   };
   EXPECT(gathers(8192, 8, 512, 7168) && gathers(8192, 8, 512, 7168, Scaling::kBlock128));
   EXPECT(!gathers(8192, 1, 512, 7168) && !gathers(4, 8, 512, 7168));
+  for (int tokens : {256, 512, 1024, 8192}) EXPECT(gathers(tokens, 8, 512, 7168, Scaling::kMxfp4));
   EXPECT(!gathers(8192, 8, 512, 7170) && !gathers(8192, 8, 512, 7168, Scaling::kMx));
 }
 

@@ -62,6 +62,7 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
                         : G8_CLUSTER_COSTS(mx_large);
     case MainloopId::kMxfp4:
       return kernel.tile_id == sm90_128x16    ? G8_COSTS(mxfp4_128x16)
+             : kernel.tile_id == sm90_128x48  ? G8_COSTS(mxfp4_128x48)
              : kernel.tile_id == sm90_128x96  ? G8_COSTS(mxfp4_128x96)
              : kernel.tile_id == sm90_128x160 ? G8_COSTS(mxfp4_128x160)
              : is_small                       ? G8_COSTS(mxfp4_small)
@@ -179,6 +180,8 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
 double CostModel::gate_pass_cycles() const {
   return costs_.launch + 2.5 * rows_ * problem_.n * cycles_per_byte_;
 }
+
+double CostModel::copy_cycles(double rows) const { return 2 * rows * problem_.k * cycles_per_byte_; }
 
 double CostModel::hot_expert_cycles(const Kernel& kernel) const {
   const TileConfig& tile = kernel.tile();

@@ -34,6 +34,9 @@ class CostModel {
   // Of a kernel that takes the 16-bit result through a gate into FP8.
   double gate_pass_cycles() const;
 
+  // Of writing this many rows of x, and reading them back.
+  double copy_cycles(double rows) const;
+
  private:
   double tiles_per_group(double limit) const;
   double waves(double tiles, bool is_cut, bool can_halve) const;

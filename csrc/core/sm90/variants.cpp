@@ -70,8 +70,19 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
   // No cluster gathers, so one that nobody asked for gives way to the same tile alone.
   const bool drops_cluster = plain.tile == sm90_128x256_c2 && !plain.tuned && !overrides.tile;
   const TileId tile = drops_cluster ? sm90_128x256 : plain.tile;
-  if (!find_kernel(tile, problem)) return std::nullopt;
-  return make_plan(problem, gpu, {tile, overrides.sm_limit, plain.schedule.tile_tokens});
+  if (find_kernel(tile, problem))
+    return make_plan(problem, gpu, {tile, overrides.sm_limit, plain.schedule.tile_tokens});
+  if (plain.tuned || overrides.tile || !plain.overlap) return std::nullopt;
+
+  // Any other tile that cannot gather gives way if the copies cost more than it saves.
+  Ranking ranking;
+  kBackend.rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
+  const Ranking::Entry* best = ranking.cheapest();
+  const CostModel model(problem, gpu, gpu.sm_count, kFittedCosts);
+  if (!best ||
+      best->cost > model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.copy_cycles(copies))
+    return std::nullopt;
+  return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
 }
 
 Plan preloading_plan(Problem problem, Plan plan) {

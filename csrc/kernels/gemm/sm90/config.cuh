@@ -39,8 +39,8 @@ struct Config {
   static constexpr bool kTmaWarpLoadsInfo =
       kInfo.scaling == Scaling::kMxfp4 && kLoader != TokenLoader::kGather && kStage.token_slices > 1;
   static constexpr bool kGates = kEpilogue == Epilogue::kGate;
-  // Only a small tile serves so few picks that counting them is quick.
-  static constexpr bool kCountsPicks = kTile.tokens <= 16;
+  // Counting picks pays only where they are few, or where it lets weights be loaded early.
+  static constexpr bool kCountsPicks = kTile.tokens <= 16 || kPreloads;
   static constexpr bool kTokensOnRows = kInfo.tokens_on_rows;
   static constexpr int kTokenElementBytes = kInfo.expands_tokens ? 2 : 1;
   static constexpr bool kHasFp4Weights = kInfo.scaling == Scaling::kMxfp4;

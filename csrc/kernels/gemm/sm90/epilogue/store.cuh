@@ -1,8 +1,9 @@
 // Choosing a tile's epilogue, route and output type, and filling the rows that no tile covers.
 //
 // An epilogue turns accumulators into output. It has store_direct<Out>(), which writes global memory, and
-// store_staged<Out>(staging), which writes shared memory for the storing warps. A call with row weights has
-// weigh_rows() rework the accumulators first, so that other calls pay nothing for them.
+// store_staged<Out>(staging), which writes shared memory for the storing warps. A small tile has
+// store_pairs<Out>() in place of that. A call with row weights has weigh_rows() rework the accumulators
+// first, so that other calls pay nothing for them.
 #pragma once
 
 #include <type_traits>
@@ -28,6 +29,9 @@ __device__ __forceinline__ void store_tile(const Params& params, const StoringEp
       epilogue.template store_staged<__half>(staging);
     };
     if (params.staged) return fill_staging(params, pipeline, tile, warpgroup, staging_phase, write);
+  } else if (params.stores_pairs) {
+    if (dtype == Dtype::kBfloat16) return epilogue.template store_pairs<__nv_bfloat16>();
+    if (dtype == Dtype::kFloat16) return epilogue.template store_pairs<__half>();
   }
   if constexpr (!C::kStagesOddRows) {
     if (dtype == Dtype::kBfloat16) return epilogue.template store_direct<__nv_bfloat16>();

@@ -73,6 +73,29 @@ class WeightRowsEpilogue {
     }
   }
 
+  // Transposes within the warp, which halves the stores. They are much of a small tile's time if K is short.
+  template <class Out>
+  __device__ __forceinline__ void store_pairs() const {
+    const OutputView& out = params_.args.out;
+    const unsigned own_token = fragment_.row % 8u;
+    const int feature = fragment_.row - own_token + fragment_.column;
+    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - feature;
+    const int rows = tile_.rows - own_token;
+    Out* target =
+        static_cast<Out*>(out.data) + (tile_.row + own_token) * out.row_stride + tile_.feature + feature;
+#pragma unroll
+    for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
+      if (token >= tile_.rows) break;
+      const float4 scales = token_scales(token);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t pair = pack<Out>(finish(token, half, scales));
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+        if (8 * half < features && token < rows) *reinterpret_cast<uint32_t*>(target + 8 * half) = pair;
+      }
+    }
+  }
+
   // Transposes into shared memory.
   template <class Out>
   __device__ __forceinline__ void store_staged(const Staging<C>& staging) const {

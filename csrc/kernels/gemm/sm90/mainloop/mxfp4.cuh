@@ -41,8 +41,10 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kToken
   }
 
  private:
-  // Few tokens' wgmmas are too short to hide an expansion, and leave registers for two slices' sums.
-  static constexpr bool kOverlaps = kSlices == 1 || kTokens > 96;
+  // Few tokens' wgmmas are too short to hide an expansion, and leave registers for two slices' sums. With
+  // four warpgroups on an SM, each has half as many registers.
+  static constexpr bool kOverlaps =
+      kSlices == 1 || kTokens > (C::kWarpgroups * C::kBlocksPerSm < 4 ? 96 : 16);
   // The other blocks' codes are loaded after a slice's first wgmma, or ptxas would expand them all before it.
   static constexpr int kEarlyBlocks = 2;
 
@@ -78,7 +80,8 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kToken
     fence_operands<4>(slice.weights[block]);
   }
 
-  // Expands a whole stage, and then multiplies it.
+  // Expands a whole stage, and then multiplies it. Its scales are checked meanwhile, since they nearly always
+  // hold.
   __device__ __forceinline__ void run_in_turn(const ScaleWindow& window) {
 #pragma unroll 1
     while (true) {
@@ -93,7 +96,6 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kToken
 #pragma unroll
         for (int block = 0; block < kMmasPerSlice; ++block) expand(slices[index], block, shifts);
       }
-      if (__builtin_expect(starts_span() && strays(), 0)) return;
       const auto issue = [&] {
 #pragma unroll
         for (int i = 0; i < kSlices * kMmasPerSlice; ++i) {
@@ -102,7 +104,12 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kToken
                            tokens.at(index * C::kTokenSliceBytes + block * kMmaBytes), block > 0);
         }
       };
-      run_wgmmas<kSlices * kRunRegisters>(partial_, issue, [&] { pipeline_.advance_now(); });
+      bool is_spoilt;
+      run_wgmmas<kSlices * kRunRegisters>(partial_, issue, [&] {
+        is_spoilt = starts_span() && strays();
+        pipeline_.advance_now();
+      });
+      if (__builtin_expect(is_spoilt, 0)) return pipeline_.follow_if(true, current);
       current.release();
 #pragma unroll
       for (int index = 0; index < kSlices; ++index) add(acc_, partial_ + index * kRunRegisters);
