@@ -54,46 +54,25 @@ class WeightRowsEpilogue {
         *target = Out(value);
       }
     };
-    const OutputView& out = params_.args.out;
-    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - first_feature();
-    const int rows = tile_.rows - fragment_.column;
-    Out* target = static_cast<Out*>(out.data) + (tile_.row + fragment_.column) * out.row_stride +
-                  tile_.feature + first_feature();
-#pragma unroll
-    for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
-      if (token >= tile_.rows) break;
-      const float4 scales = token_scales(token);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float2 values = finish(token, half, scales);
-        const int feature = kFeatureStep * half;
-        if (feature < features && token < rows) put(target + feature, values.x);
-        if (feature < features && token + 1 < rows) put(target + out.row_stride + feature, values.y);
-      }
-    }
+    const int features = tile_features() - first_feature(), rows = tile_.rows - fragment_.column;
+    for_each_pair<Out>(fragment_.column, first_feature(),
+                       [&](Out* target, int token, int feature, float2 values) {
+                         if (feature < features && token < rows) put(target, values.x);
+                         if (feature < features && token + 1 < rows)
+                           put(target + params_.args.out.row_stride, values.y);
+                       });
   }
 
   // Transposes within the warp, which halves the stores. They are much of a small tile's time if K is short.
   template <class Out>
   __device__ __forceinline__ void store_pairs() const {
-    const OutputView& out = params_.args.out;
-    const unsigned own_token = fragment_.row % 8u;
-    const int feature = fragment_.row - own_token + fragment_.column;
-    const int features = min(C::kFeatures, params_.args.problem.n - tile_.feature) - feature;
-    const int rows = tile_.rows - own_token;
-    Out* target =
-        static_cast<Out*>(out.data) + (tile_.row + own_token) * out.row_stride + tile_.feature + feature;
-#pragma unroll
-    for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
-      if (token >= tile_.rows) break;
-      const float4 scales = token_scales(token);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t pair = pack<Out>(finish(token, half, scales));
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-        if (8 * half < features && token < rows) *reinterpret_cast<uint32_t*>(target + 8 * half) = pair;
-      }
-    }
+    const int own_token = fragment_.row % 8u, own_feature = fragment_.row - own_token + fragment_.column;
+    const int features = tile_features() - own_feature, rows = tile_.rows - own_token;
+    for_each_pair<Out>(own_token, own_feature, [&](Out* target, int token, int feature, float2 values) {
+      uint32_t pair = pack<Out>(values);
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+      if (feature < features && token < rows) *reinterpret_cast<uint32_t*>(target) = pair;
+    });
   }
 
   // Transposes into shared memory.
@@ -118,6 +97,25 @@ class WeightRowsEpilogue {
   // A thread's two features. They are its rows of the wgmma, unless the mainloop has transposed the weights.
   static constexpr int kFeatureStep = C::kTransposes ? 1 : 8;
   __device__ int first_feature() const { return fragment_.row + (C::kTransposes ? fragment_.row % 8 : 0); }
+
+  __device__ int tile_features() const { return min(C::kFeatures, params_.args.problem.n - tile_.feature); }
+
+  // Visits each pair of the thread's results, with its distance from the first. The first's `target` is the
+  // tile's output at `own_token` and `own_feature`.
+  template <class Out, class Visit>
+  __device__ __forceinline__ void for_each_pair(int own_token, int own_feature, Visit visit) const {
+    const OutputView& out = params_.args.out;
+    Out* target =
+        static_cast<Out*>(out.data) + (tile_.row + own_token) * out.row_stride + tile_.feature + own_feature;
+#pragma unroll
+    for (int token = 0; token < C::kTokens; token += 8, target += 8 * out.row_stride) {
+      if (token >= tile_.rows) break;
+      const float4 scales = token_scales(token);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        visit(target + kFeatureStep * half, token, kFeatureStep * half, finish(token, half, scales));
+    }
+  }
 
   template <class Out>
   __device__ __forceinline__ void stage_box(const Staging<C>& staging, int box, float4 scales) const {
