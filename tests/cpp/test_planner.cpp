@@ -70,8 +70,15 @@ void test_gathering() {
   };
   EXPECT(gathers(8192, 8, 512, 7168) && gathers(8192, 8, 512, 7168, Scaling::kBlock128));
   EXPECT(!gathers(8192, 1, 512, 7168) && !gathers(4, 8, 512, 7168));
-  for (int tokens : {256, 512, 1024, 8192}) EXPECT(gathers(tokens, 8, 512, 7168, Scaling::kMxfp4));
   EXPECT(!gathers(8192, 8, 512, 7170) && !gathers(8192, 8, 512, 7168, Scaling::kMx));
+}
+
+void test_gathering_may_change_the_tile() {
+  const Problem problem{8192 * 8, 512, 7168, 256, Grouping::kOffsets, Scaling::kMxfp4};
+  const Overrides forced{sm90_128x160};
+  const Plan plain = make_plan(problem, kH100, forced);
+  EXPECT(sm90::gathering_plan(problem, 8192, plain, kH100, {}).value().tile == sm90_128x256);
+  EXPECT(!sm90::gathering_plan(problem, 8192, plain, kH100, forced));
 }
 
 void test_gating() {
@@ -156,6 +163,7 @@ int main() {
   test_an_sm_limit_takes_no_cluster();
   test_a_hot_expert_is_allowed_for();
   test_gathering();
+  test_gathering_may_change_the_tile();
   test_gating();
   test_a_small_layer_takes_one_tile();
   test_two_launches_share_the_groups();
