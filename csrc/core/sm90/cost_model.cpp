@@ -62,7 +62,6 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
                         : G8_CLUSTER_COSTS(mx_large);
     case MainloopId::kMxfp4:
       return kernel.tile_id == sm90_128x16    ? G8_COSTS(mxfp4_128x16)
-             : kernel.tile_id == sm90_128x48  ? G8_COSTS(mxfp4_128x48)
              : kernel.tile_id == sm90_128x96  ? G8_COSTS(mxfp4_128x96)
              : kernel.tile_id == sm90_128x160 ? G8_COSTS(mxfp4_128x160)
              : is_small                       ? G8_COSTS(mxfp4_small)
