@@ -62,6 +62,7 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
                         : G8_CLUSTER_COSTS(mx_large);
     case MainloopId::kMxfp4:
       return kernel.tile_id == sm90_128x16    ? G8_COSTS(mxfp4_128x16)
+             : kernel.tile_id == sm90_128x48  ? G8_COSTS(mxfp4_128x48)
              : kernel.tile_id == sm90_128x96  ? G8_COSTS(mxfp4_128x96)
              : kernel.tile_id == sm90_128x160 ? G8_COSTS(mxfp4_128x160)
              : is_small                       ? G8_COSTS(mxfp4_small)
@@ -118,7 +119,9 @@ double CostModel::slices(const Kernel& kernel) const {
 
 int CostModel::blocks_per_sm(const Kernel& kernel) const {
   const TileConfig& tile = kernel.tile();
-  const double tiles = active_groups_ * tiles_per_group(tile.tokens) * ceil_div(problem_.n, tile.features);
+  // Groups come whole, and one tile too many would take a second wave.
+  const double tiles =
+      ceiling(active_groups_) * tiles_per_group(tile.tokens) * ceil_div(problem_.n, tile.features);
   const int most = kernel.most_blocks_per_sm();
   return ceiling(tiles * per_sm_) == most ? most : tile.blocks_per_sm;
 }

@@ -110,6 +110,11 @@ struct Kernel {
     return tile().blocks_per_sm + (mainloop().scaling == Scaling::kMxfp4 && has_room);
   }
 
+  // A layer of 4-bit weights measures 2 to 3% slower if this tile asks for more of them ahead.
+  constexpr int most_stages() const {
+    return mainloop().scaling == Scaling::kMxfp4 && tile_id == sm90_64x16 ? 6 : kMaxStages;
+  }
+
   constexpr StageShape stage() const {
     // Registers hold a whole stage of 4-bit weights once they are expanded.
     const int tile_k = mainloop().scaling == Scaling::kMxfp4 ? smaller(tile().tile_k, 256) : tile().tile_k;
@@ -171,7 +176,7 @@ constexpr SharedLayout shared_layout(const Kernel& kernel, const Problem& proble
   const int spare =
       budget - staging_bytes - control_bytes(kernel.tile()) - displaced_bytes - table_bytes(problem.groups);
   SharedLayout layout{};
-  layout.stages = smaller(kMaxStages, spare / (stage.operand_bytes() + stage.scale_bytes()));
+  layout.stages = smaller(kernel.most_stages(), spare / (stage.operand_bytes() + stage.scale_bytes()));
   layout.staging = layout.stages * stage.operand_bytes();
   layout.scales = layout.staging + staging_bytes;
   layout.control = layout.scales + layout.stages * stage.scale_bytes();

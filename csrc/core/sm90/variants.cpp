@@ -130,9 +130,9 @@ Overrides layer_overrides(const Problem& up, const Problem& down, const Gpu& gpu
   const Plan first = make_plan(up, gpu, overrides), second = make_plan(down, gpu, overrides);
   const bool differ_in_features =
       first.tile != second.tile && kTiles[first.tile].tokens == kTiles[second.tile].tokens;
-  // The planner may give a few rows of MXFP4 a wider tile, which has no kernel that loads its weights early.
-  const bool could_preload = up.scaling == Scaling::kMxfp4 && up.m <= kTiles[sm90_64x16].tokens;
-  if ((differ_in_features || could_preload) && !first.tuned && !second.tuned) overrides.tile = sm90_64x16;
+  // Alone, a wider tile may be faster on a few rows of MXFP4. In a layer it has measured slower.
+  const bool is_short_mxfp4 = up.scaling == Scaling::kMxfp4 && up.m <= kTiles[sm90_64x16].tokens;
+  if ((differ_in_features || is_short_mxfp4) && !first.tuned && !second.tuned) overrides.tile = sm90_64x16;
   return overrides;
 }
 

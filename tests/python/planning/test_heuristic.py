@@ -29,7 +29,8 @@ def test_choices_carry_over_to_an_h200():
 def test_every_configuration_wins_somewhere():
     def wins_clearly(config, times):
         own = min((us for (name, _), us in times.items() if name == config), default=math.inf)
-        return 1.1 * own < min(us for (name, _), us in times.items() if name != config)
+        margin = 1.1 if config in g8.configs("H100") else 1.05  # MXFP4 has more tiles, which lie closer together
+        return margin * own < min(us for (name, _), us in times.items() if name != config)
 
     forward = [record.times for record in sweep("H100") if record.layout == "stacked"]
     assert all(any(wins_clearly(config, times) for times in forward) for config in g8.configs("H100", recipe="mxfp4"))

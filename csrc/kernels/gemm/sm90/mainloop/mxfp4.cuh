@@ -41,8 +41,10 @@ class Mainloop<C, kTokens, MainloopId::kMxfp4> : public Mxfp4AnyScales<C, kToken
   }
 
  private:
-  // Few tokens' wgmmas are too short to hide an expansion, and leave registers for two slices' sums.
-  static constexpr bool kOverlaps = kSlices == 1 || kTokens > 96;
+  // Few tokens' wgmmas are too short to hide an expansion, and leave registers for two slices' sums. With
+  // four warpgroups on an SM, each has half as many registers.
+  static constexpr bool kOverlaps =
+      kSlices == 1 || kTokens > (C::kWarpgroups * C::kBlocksPerSm < 4 ? 96 : 16);
   // The other blocks' codes are loaded after a slice's first wgmma, or ptxas would expand them all before it.
   static constexpr int kEarlyBlocks = 2;
 
