@@ -36,8 +36,9 @@ def worker(tmp_path, monkeypatch):
 
     if DEVICE == "cpu":  # vLLM brings gate and up under one scale with a kernel that only the GPU has
         monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", lambda x, scale: ((x.float() / scale).to(FP8), scale))
-        # With AMX, it would give its dense layers to a kernel that only its CPU build has.
-        monkeypatch.setattr("vllm.model_executor.layers.utils.check_cpu_sgl_kernel", lambda *_: False)
+        # On a processor with these features, it would pick kernels that only its CPU build has.
+        for feature in ("amx_tile", "avx512_bf16"):
+            monkeypatch.setattr(f"torch.cpu._is_{feature}_supported", lambda: False)
         # Likewise the kernel that packs the weights of a layer that is left to it. No test runs such a layer here.
         monkeypatch.setattr(
             "vllm.model_executor.layers.fused_moe.experts.cpu_moe.cpu_prepack_moe_weight", lambda w, _: w
