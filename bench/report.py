@@ -7,7 +7,7 @@ from .harness import Parser, load
 
 # The field that holds each benchmark's rows, and the module with its report.
 _MODULES = {"gemm": "gemm.report", "serving": "serving.report", "steps": "training_layer.report"}
-_MODULES |= {"training": "training", "races": "engine.report", "engine": "engine.report"}
+_MODULES |= {"training": "training", "races": "engine.report"}
 
 
 def main() -> None:

@@ -14,7 +14,9 @@ def _speeds(rounds: dict[str, list[float]]) -> list[str]:
     return [*spreads, f"{median(ours) / median(default):.2f}x"]
 
 
-def _race_tables(record: Record) -> Iterator[str]:
+def _parts(record: Record) -> Iterator[str]:
+    yield record["heading"]
+    yield "Tokens a second: the median of the rounds, and their range"
     speeds, checks, failures = [], [], []
     for race in record["races"]:
         case = [ENGINES[race["engine"]], race["recipe"]]
@@ -29,24 +31,9 @@ def _race_tables(record: Record) -> Iterator[str]:
         yield table(["engine", "recipe", "not measured, because"], failures)
 
 
-def _vllm_only_tables(record: Record) -> Iterator[str]:
-    """Records of 0.2.0 have one engine, and the plugin's overhead."""
-    speeds = ([row["recipe"], row["load"], *_speeds(row)] for row in record["engine"])
-    yield table(["recipe", "load", "vLLM's default", "grouped_fp8", "speed-up"], speeds)
-    yield table(["recipe", "vLLM's default experts", "correlation of log-probabilities"], record.get("checks", []))
-    if rows := record.get("overhead"):
-        yield overhead_table(rows)
-
-
 def overhead_table(rows: list[Row]) -> str:
     cells = ([*row.values(), f"{row['plugin'] - row['moe']:+.2f}"] for row in rows)
     return table(["recipe", "tokens", "g8.moe", "plugin", "added"], cells, "Microseconds a layer, in a CUDA graph")
-
-
-def _parts(record: Record) -> Iterator[str]:
-    yield record["heading"]
-    yield "Tokens a second: the median of the rounds, and their range"
-    yield from _race_tables(record) if "races" in record else _vllm_only_tables(record)
 
 
 REPORT = Report(_parts)
