@@ -157,8 +157,15 @@ __device__ __forceinline__ uint32_t shifted(uint32_t word, float of_row, float4 
                    high.x * of_row * of_columns.z, high.y * of_row * of_columns.w);
 }
 
+// sm_120 has no shared memory for six blocks, and their share of its registers would be too small.
+#if __CUDA_ARCH__ >= 1200
+constexpr int kCarryingBlocks = 5;
+#else
+constexpr int kCarryingBlocks = 6;
+#endif
+
 template <bool kCarries>
-__global__ void __launch_bounds__(StagedTile::kThreads, kCarries ? 6 : 5)
+__global__ void __launch_bounds__(StagedTile::kThreads, kCarries ? kCarryingBlocks : 5)
     transpose_kernel(const __grid_constant__ TransposeFp8Args args) {
   __shared__ ShiftedTile tile;
   __shared__ alignas(kVectorBytes) float column_factors[kCarries ? kTileColumns : 1];
