@@ -39,7 +39,7 @@ def _parse() -> argparse.Namespace:
     parser.add_count("--rounds", 5, "in which the engines take turns")
     parser.add_count("--layers", None, "fewer than the model's, for a GPU that cannot hold it twice")
     parser.add_flag("--compile", "as each engine does by default, on its own torch")
-    parser.add_argument("--sglang-attention", default="triton", help="fa3, its default, needs its own torch")
+    parser.add_argument("--sglang-attention", default="fa3", help="default: fa3, as SGLang's is on Hopper")
     parser.add_flag("--warm", "skip the rehearsal, which fills the kernel caches")
     parser.add_argument("--patience", type=float, default=900, help="seconds that an engine may take to start")
     arguments = parser.parse_for_gpu()

@@ -1,9 +1,12 @@
 """Import this before an engine. It keeps both on loopback, with no usage report, and starts them quickly."""
 
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..harness import is_installed
 from ..serving import peers  # noqa: F401
 
 os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_DEEP_GEMM_WARMUP="skip")  # both compile for minutes
@@ -38,6 +41,12 @@ SGLANG_OPTIONS: dict[str, Any] = {
 def meet_in_file(path: Path) -> None:
     """For SGLang's ranks, whose own store would listen on every interface."""
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{path}"
+
+
+def find_flash_attention() -> None:
+    """SGLang looks for it in sgl-fa3. The sglang-kernel that loads on torch 2.11 has the same functions itself."""
+    if not is_installed("sgl_fa3"):
+        sys.modules["sgl_fa3"] = import_module("sgl_kernel.flash_attn")
 
 
 def spare_vllm_its_samplers() -> None:

@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .settings import SGLANG_OPTIONS, meet_in_file
+from .settings import SGLANG_OPTIONS, find_flash_attention, meet_in_file
 
 # isort: split
 from sglang.srt.entrypoints.engine import Engine
@@ -21,6 +21,8 @@ def _run_scheduler(setup: Setup, *arguments: Any) -> None:
         layer: Any = next(iter(expert_layers(network).values()))
         (setup.folder / "experts").write_text(layer.runner_backend.value)
 
+    if setup.sglang_attention == "fa3":
+        find_flash_attention()
     import_module("sglang.srt.models.registry")  # every model's code; now, and not once the engine's turn has come
     loader.initialize_dummy_weights = draw_weights
     setup.wait_for_turn()
