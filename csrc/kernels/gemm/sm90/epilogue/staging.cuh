@@ -78,11 +78,20 @@ __device__ __forceinline__ void store_whole_boxes(const Params& params, const St
   __syncwarp();
 }
 
+// The thread's lane, read again at each call. What is worked out from it then holds no register between
+// tiles, and a storing warp has few.
+__device__ __forceinline__ int fresh_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < kWarp);
+  return lane;
+}
+
 // A box would spill into the next group, so a group's last few rows go one vector a lane.
 template <class C>
 __device__ __forceinline__ void store_last_rows(const Params& params, const Staging<C>& staging,
                                                 const StagedTile& tile, int warpgroup) {
-  const int lane = threadIdx.x % kWarp, vector = lane % 8;
+  const int lane = fresh_lane(), vector = lane % 8;
   const int rows = tile.rows % kStoreBoxRows, token = tile.rows - rows;
   const OutputView& out = params.args.out;
   const bool is_cut = lane < Staging<C>::kBoxes && rows && Staging<C>::first_token(warpgroup, lane) == token;
@@ -108,7 +117,7 @@ __device__ __forceinline__ void store_pieces(const Params& params, const Staging
                                              const StagedTile& tile, int warpgroup, int first, int end) {
   constexpr int kElements = sizeof(Piece) / 2, kRowPieces = kMmaRows / kElements / kWarp;
   constexpr int kInFlight = 8, kRowsAtOnce = kInFlight / kRowPieces;
-  const int own_element = threadIdx.x % kWarp * kElements;
+  const int own_element = fresh_lane() * kElements;
   const OutputView& out = params.args.out;
 #pragma unroll 1
   for (int box = first; box < end; ++box) {
@@ -119,9 +128,7 @@ __device__ __forceinline__ void store_pieces(const Params& params, const Staging
 #pragma unroll 1
     for (int row = 0; row < rows; row += kRowsAtOnce) {
       int own_byte = own_element * 2 ^ row % 8 * kVectorBytes;
-      asm volatile(
-          ""
-          : "+r"(own_byte));  // or each row's swizzle is kept in a register, and these warps have few
+      asm volatile("" : "+r"(own_byte));  // or each row's swizzle is kept in a register
       const auto* source = reinterpret_cast<const uint8_t*>(&staging.at(box)) + row * kMmaRows * 2;
       Piece pieces[kRowsAtOnce][kRowPieces];
 #pragma unroll
@@ -132,6 +139,7 @@ __device__ __forceinline__ void store_pieces(const Params& params, const Staging
           pieces[i][j] = *reinterpret_cast<const Piece*>(source + byte);
         }
       }
+      __syncwarp();  // keeps the loads together, or each would wait for the store before it
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i, target += out.row_stride) {
 #pragma unroll
