@@ -11,7 +11,7 @@ constexpr int kMaxCounters = 3 * kMaxGroups;  // 48 KiB, which needs no opting i
 constexpr int kMaxRouteWarps = 16;
 constexpr int kMaxRouteBlocks = 64;
 constexpr int kWarpSlots = 2 * kWarp;  // the run that a warp aims for
-constexpr int kOneBlockSlots = 4096;   // up to here, a second launch costs more than longer runs do
+constexpr int kOneBlockSlots = 2048;   // up to here, a second launch costs more than longer runs do
 
 struct RouteShape {
   int warps;

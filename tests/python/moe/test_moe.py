@@ -92,7 +92,7 @@ def test_nothing_routed(device, recipe, tokens, picks):
 
 
 @pytest.mark.parametrize("groups", [1, 7, 128, 1000, 4096])
-@pytest.mark.parametrize("slots", [1, 33, 4096, 4097, 300_001])
+@pytest.mark.parametrize("slots", [1, 33, 2048, 2049, 4097, 300_001])
 def test_routing_is_a_stable_sort(device, groups, slots):
     ids = torch.randint(-1, groups + 1, (slots, 1))
     ids[slots // 2 :: 3] = groups - 1
