@@ -63,19 +63,17 @@ void bind_choices(py::module_& module) {
   });
   module.def(
       "tile_names",
-      [](const Gpu* gpu, bool has_fp4_weights) {
-        const Problem problem{
-            1, 1, 1, 1, Grouping::kOffsets, has_fp4_weights ? Scaling::kMxfp4 : Scaling::kRowPrecise};
+      [](const Gpu* gpu, const Problem* problem) {
         std::vector<std::string> names;
         for (int id = 0; id < kTileCount; ++id) {
           const TileConfig& tile = kTiles[id];
           const bool serves =
-              tile.architecture != Architecture::kSm90 || sm90::find_kernel(TileId(id), problem);
-          if (!gpu || (tile.architecture == gpu->architecture && serves)) names.push_back(tile.name);
+              !problem || tile.architecture != Architecture::kSm90 || sm90::find_kernel(TileId(id), *problem);
+          if ((!gpu || tile.architecture == gpu->architecture) && serves) names.push_back(tile.name);
         }
         return names;
       },
-      py::arg("gpu") = nullptr, py::arg("has_fp4_weights") = false);
+      py::arg("gpu") = nullptr, py::arg("problem") = nullptr);
 }
 
 void bind_support(py::module_& module) {

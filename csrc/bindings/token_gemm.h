@@ -48,8 +48,12 @@ inline GroupedGemm plan_for_tokens(const DispatchArgs& dispatching, const GemmAr
                                    const Overrides& overrides, GateLayout gate = GateLayout::kNone,
                                    const GroupedGemm* down = nullptr) {
   const QuantizeArgs& x = dispatching.tokens;
-  const int64_t x_bytes = x.groups.rows * std::max<int64_t>(x.x.row_stride, x.columns);
-  const bool may_gather = !dispatching.weights && x_bytes < kMaxGatheredBytes;
+  // Exact MXFP8 gathers only the bfloat16 rows that dispatch makes of an unquantized x.
+  const bool expands = args.problem.scaling == Scaling::kMx;
+  const int64_t row_bytes =
+      expands ? 2 * round_up(x.columns, sm90::kExpandedK) : std::max<int64_t>(x.x.row_stride, x.columns);
+  const bool may_gather = !dispatching.weights && !(expands && x.dtype == Dtype::kE4m3) &&
+                          x.groups.rows * row_bytes < kMaxGatheredBytes;
   return {args.problem, gpu, overrides, {true, may_gather ? x.groups.rows : 0, gate, down}};
 }
 
@@ -62,11 +66,12 @@ void multiply_tokens(const GroupedGemm& gemm, const Tensor& x, const OptionalTen
   const int count = x.size(0), slots = args.problem.m;
   const bool gathers_scales = gemm.gathers_scales();
   const int gathered_rows = x_scale ? 0 : count;  // a quantized x is read as it lies
+  const int data_rows = gemm.gathers() ? gathered_rows : slots;
   dispatching.expands = !x_scale && gemm.takes_expanded();
   const Fp8Rows rows = dispatching.expands
-                           ? Fp8Rows(workspace, slots, x.size(1))
-                           : Fp8Rows(workspace, format, gemm.gathers() ? gathered_rows : slots,
-                                     gathers_scales ? gathered_rows : slots, x.size(1), gathers_scales);
+                           ? Fp8Rows(workspace, data_rows, x.size(1))
+                           : Fp8Rows(workspace, format, data_rows, gathers_scales ? gathered_rows : slots,
+                                     x.size(1), gathers_scales);
   rows.feed(args);
   if (x_scale && gemm.gathers()) args.x = dispatching.tokens.x;
   if (x_scale && gathers_scales) args.x_scale = std::exchange(dispatching.x_scale, {});

@@ -77,7 +77,7 @@ GroupedGemm::GroupedGemm(Problem problem, const Gpu& gpu, const Overrides& overr
   if (layer.gate != GateLayout::kNone)
     plan_ = sm90::gating_plan(problem, layer.gate, plan_, gpu, overrides).value_or(plan_);
   if (gates()) problem.epilogue = Epilogue::kGate;
-  if (layer.has_final_weights) plan_ = sm90::preloading_plan(problem, plan_);
+  if (layer.has_final_weights) plan_ = sm90::preloading_plan(problem, plan_, gpu, overrides);
   if (layer.down) plan_ = sm90::sharing_plan(problem, plan_, layer.down->plan_, gpu).value_or(plan_);
   if (layer.tokens > 0)
     plan_ = sm90::gathering_plan(problem, layer.tokens, plan_, gpu, overrides).value_or(plan_);

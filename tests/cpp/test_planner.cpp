@@ -70,15 +70,27 @@ void test_gathering() {
   };
   EXPECT(gathers(8192, 8, 512, 7168) && gathers(8192, 8, 512, 7168, Scaling::kBlock128));
   EXPECT(!gathers(8192, 1, 512, 7168) && !gathers(4, 8, 512, 7168));
-  EXPECT(!gathers(8192, 8, 512, 7170) && !gathers(8192, 8, 512, 7168, Scaling::kMx));
+  EXPECT(!gathers(8192, 8, 512, 7170) && gathers(8192, 8, 512, 7168, Scaling::kMx));
+  EXPECT(!gathers(32, 8, 512, 65536, Scaling::kMx));  // its tile does not expand the tokens
 }
 
 void test_gathering_may_change_the_tile() {
-  const Problem problem{8192 * 8, 512, 7168, 256, Grouping::kOffsets, Scaling::kMxfp4};
-  const Overrides forced{sm90_128x160};
+  const Problem problem{1024 * 8, 512, 7168, 256, Grouping::kOffsets, Scaling::kMxfp4};
+  const Overrides forced{sm90_128x48};
   const Plan plain = make_plan(problem, kH100, forced);
-  EXPECT(sm90::gathering_plan(problem, 8192, plain, kH100, {}).value().tile == sm90_128x256);
-  EXPECT(!sm90::gathering_plan(problem, 8192, plain, kH100, forced));
+  EXPECT(sm90::gathering_plan(problem, 1024, plain, kH100, {}).value().tile == sm90_128x96);
+  EXPECT(!sm90::gathering_plan(problem, 1024, plain, kH100, forced));
+}
+
+void test_preloading_may_change_the_tile() {
+  const auto preloads = [](int m, Overrides overrides = {}) {
+    const Problem problem{m, 14336, 4096, 8, Grouping::kOffsets, Scaling::kMxfp4};
+    const Plan plain = make_plan(problem, kH100, overrides);
+    EXPECT(sm90::is_large(plain.kernel->tile()));
+    return sm90::preloading_plan(problem, plain, kH100, overrides).kernel->token_loader ==
+           TokenLoader::kLateTma;
+  };
+  EXPECT(preloads(256) && !preloads(256, {sm90_128x96}) && !preloads(512));
 }
 
 void test_gating() {
@@ -164,6 +176,7 @@ int main() {
   test_a_hot_expert_is_allowed_for();
   test_gathering();
   test_gathering_may_change_the_tile();
+  test_preloading_may_change_the_tile();
   test_gating();
   test_a_small_layer_takes_one_tile();
   test_two_launches_share_the_groups();

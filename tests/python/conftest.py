@@ -1,5 +1,6 @@
 import pytest
 import torch
+from draws import CONFIGS
 
 import grouped_fp8 as g8
 from grouped_fp8._backends.triton import tiles
@@ -18,13 +19,23 @@ def pytest_generate_tests(metafunc):
         batches = [seeds[first : first + 50] for first in seeds[::50]]
         metafunc.parametrize("seeds", batches, ids=lambda batch: f"from{batch[0]}")
     if "target" in metafunc.fixturenames:
-        configs = g8.configs(recipe=getattr(metafunc.module, "TARGET_RECIPE", "rowwise"))
-        names = TRITON_TILES if GPU_BACKEND == "triton" else configs
+        names = TRITON_TILES if GPU_BACKEND == "triton" else CONFIGS
         targets = ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in names)]
         metafunc.parametrize("target", targets, indirect=True)
 
 
+def _lacks_its_target(item):
+    """Some configurations serve only the MX recipes."""
+    if "target" not in item.fixturenames:
+        return False
+    params = item.callspec.params
+    target, recipe = params.get("target"), params.get("recipe", getattr(item.module, "TARGET_RECIPE", None))
+    own = g8.configs(recipe=recipe if recipe in ("mxfp8", "mxfp4") else "rowwise")
+    return target in CONFIGS and target not in own
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _lacks_its_target(item)]
     for item in items:
         if not item.get_closest_marker("gpu"):
             continue
@@ -53,8 +64,8 @@ def recipe(request):
 
 @pytest.fixture
 def target(request, monkeypatch):
-    """A device: the CPU, then the GPU with each configuration forced. A module's `TARGET_RECIPE` adds its own."""
+    """A device: the CPU, then the GPU with each configuration of the test's `recipe`, or of `TARGET_RECIPE`."""
     if request.param in TRITON_TILES:
         monkeypatch.setattr(tiles, "choose_tile", lambda *_: TRITON_TILES[request.param])
-    with g8.override(request.param if request.param in g8.configs(recipe="mxfp4") else None):
+    with g8.override(request.param if request.param in CONFIGS else None):
         yield "cpu" if request.param == "cpu" else "cuda"

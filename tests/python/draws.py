@@ -8,6 +8,7 @@ FLOATS = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32]
 EDGES = [8, 16, 32, 64, 96, 128, 256, 512]
 UNTOUCHED = 7.0
 GATING_TILE = "sm90_256x128_c2"
+CONFIGS = list(dict.fromkeys(name for recipe in ("mxfp8", "mxfp4") for name in g8.configs(recipe=recipe)))
 # The most rows that a large tile may be told to take.
 CUTS = {"sm90_128x96": [48, 96], "sm90_128x160": [48, 112, 160], "sm90_128x256": [64, 128, 192, 256]}
 CUTS["sm90_256x128"] = [128, 256]
@@ -37,7 +38,7 @@ def fitted(k, recipe):
 
 
 def draw_override(rng):
-    config = rng.choice([None, *g8.configs(recipe="mxfp4"), *[GATING_TILE] * (g8.configs()[0].startswith("sm90"))])
+    config = rng.choice([None, *CONFIGS, *[GATING_TILE] * (g8.configs()[0].startswith("sm90"))])
     tokens = rng.choice([None, None, *CUTS.get((config or "").removesuffix("_c2"), [])])
     return {"config": config, "sm_limit": rng.choice([None, None, None, 2, 5, 40]), "tokens": tokens}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from draws import CONFIGS
 from torch.torch_version import TorchVersion
 
 import grouped_fp8 as g8
@@ -84,7 +85,7 @@ def test_other_backends_never_wait_for_the_host(tmp_path, scope, name):
 def test_check(tmp_path, is_portable):
     backend, setting = ("portable", {"GROUPED_FP8_PORTABLE": "gemm"}) if is_portable else (g8.backend("cuda"), {})
     result = python("-m", "grouped_fp8", "check", cwd=tmp_path, **setting)
-    names = [backend] if backend in ("portable", "triton") else g8.configs(recipe="mxfp4")
+    names = [backend] if backend in ("portable", "triton") else CONFIGS
     assert [line.split()[:2] for line in result.stdout.splitlines()[2:-1]] == [[name, "ok"] for name in names]
     assert result.returncode == 0
 

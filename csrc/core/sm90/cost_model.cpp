@@ -34,6 +34,9 @@ bool suits_a_cluster(const Problem& problem, double mean_rows) {
 constexpr double kHotExpertWeight = 0.15;
 constexpr int kHotExpertTokens = 64;
 
+// Hot groups are rare, so only a call with this many bytes of weights can afford a launch for them.
+constexpr double kMinHotSplitBytes = 600e6;
+
 struct MainloopCosts {
   double slice, token, tile, cluster;
 };
@@ -43,6 +46,10 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
 #define G8_CLUSTER_COSTS(name) \
   MainloopCosts { costs.name##_slice, costs.name##_token, costs.name##_tile, costs.name##_cluster }
   const bool is_wgrad = kernel.kind == GemmKind::kWgrad, is_small = !is_large(kernel.tile());
+  // MXFP8's large tiles share their warps and their epilogue.
+  const auto mx_large_with = [&](double slice) {
+    return MainloopCosts{slice, costs.mx_large_token, costs.mx_large_tile, 1};
+  };
   switch (kernel.mainloop_id) {
     case MainloopId::kRowFast:
     case MainloopId::kRowPrecise:
@@ -55,11 +62,14 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
     case MainloopId::kBlockTokenRows:
     case MainloopId::kMixedTokenRows: return G8_CLUSTER_COSTS(block_large);
     case MainloopId::kBlockWgrad: return G8_CLUSTER_COSTS(block_wgrad);
-    case MainloopId::kMxScaled: return G8_COSTS(mx_scaled);
+    case MainloopId::kMxScaled:
+      return kernel.tile_id == sm90_64x32 ? G8_COSTS(mx_64x32) : G8_COSTS(mx_scaled);
     case MainloopId::kMxExpanded:
-      return is_wgrad   ? G8_CLUSTER_COSTS(mx_wgrad)
-             : is_small ? G8_COSTS(mx_small)
-                        : G8_CLUSTER_COSTS(mx_large);
+      return is_wgrad                         ? G8_CLUSTER_COSTS(mx_wgrad)
+             : kernel.tile_id == sm90_128x96  ? mx_large_with(costs.mx_128x96_slice)
+             : kernel.tile_id == sm90_128x160 ? mx_large_with(costs.mx_128x160_slice)
+             : is_small                       ? G8_COSTS(mx_small)
+                                              : G8_CLUSTER_COSTS(mx_large);
     case MainloopId::kMxfp4:
       return kernel.tile_id == sm90_128x16    ? G8_COSTS(mxfp4_128x16)
              : kernel.tile_id == sm90_128x48  ? G8_COSTS(mxfp4_128x48)
@@ -74,6 +84,12 @@ MainloopCosts mainloop_costs(const Costs& costs, const Kernel& kernel) {
 }
 
 }  // namespace
+
+bool splits_off_hot_groups(const Problem& problem, const Kernel& kernel) {
+  return kernel.mainloop_id == MainloopId::kMxScaled && !knows_sizes(problem) &&
+         problem.grouping != Grouping::kMasked && problem.m > 2 * kHotGroupRows &&
+         likely_weights(problem) >= kMinHotSplitBytes;
+}
 
 CostModel::CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs)
     : problem_(problem),
@@ -173,17 +189,18 @@ double CostModel::cycles(const Kernel& kernel, int tile_tokens) const {
       ((active_groups_ * n * weight_bytes * passes + m) * k * read + out_bytes * m * n * write) *
       cycles_per_byte_;
 
-  const double expand =
-      kernel.mainloop().expands_tokens ? costs_.expand_launch + 3 * m * k * cycles_per_byte_ : 0;
+  const double expand = kernel.mainloop().expands_tokens ? expand_cycles() : 0;
   return soft_max(sm, dram) + expand + costs_.launch + (is_large ? costs_.large_launch : 0) +
          (is_clustered ? costs_.cluster_launch : 0);
+}
+
+double CostModel::expand_cycles() const {
+  return costs_.expand_launch + 3 * rows_ * problem_.k * cycles_per_byte_;
 }
 
 double CostModel::gate_pass_cycles() const {
   return costs_.launch + 2.5 * rows_ * problem_.n * cycles_per_byte_;
 }
-
-double CostModel::copy_cycles(double rows) const { return 2 * rows * problem_.k * cycles_per_byte_; }
 
 double CostModel::hot_expert_cycles(const Kernel& kernel) const {
   const TileConfig& tile = kernel.tile();
@@ -192,7 +209,10 @@ double CostModel::hot_expert_cycles(const Kernel& kernel) const {
   const double rows = std::min(rows_, most_rows);
   const double extra_passes = ceiling(rows / tile.tokens) - ceiling(rows / kHotExpertTokens);
   const double tiles = extra_passes * ceil_div(problem_.n, tile.features) * per_sm_;
-  return kHotExpertWeight * tiles * slices(kernel) * (tile.features + tile.tokens) * costs_.load_per_row;
+  // The second launch expands every row, whether or not a group is hot.
+  const double split = splits_off_hot_groups(problem_, kernel) ? expand_cycles() + costs_.launch : 0;
+  return split +
+         kHotExpertWeight * tiles * slices(kernel) * (tile.features + tile.tokens) * costs_.load_per_row;
 }
 
 }  // namespace g8::sm90

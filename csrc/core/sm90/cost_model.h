@@ -17,6 +17,16 @@ struct Costs {
 
 inline constexpr Costs kFittedCosts;
 
+// Those of the groups that have rows.
+inline double likely_weights(const Problem& problem) {
+  return double(smaller(problem.groups, problem.likely_rows())) * problem.n * problem.k;
+}
+
+inline constexpr int kHotGroupRows = 128;
+
+// Whether a call on this kernel leaves any groups of more than kHotGroupRows to a second launch.
+bool splits_off_hot_groups(const Problem& problem, const Kernel& kernel);
+
 class CostModel {
  public:
   CostModel(const Problem& problem, const Gpu& gpu, int sm_count, const Costs& costs);
@@ -34,10 +44,8 @@ class CostModel {
   // Of a kernel that takes the 16-bit result through a gate into FP8.
   double gate_pass_cycles() const;
 
-  // Of writing this many rows of x, and reading them back.
-  double copy_cycles(double rows) const;
-
  private:
+  double expand_cycles() const;
   double tiles_per_group(double limit) const;
   double waves(double tiles, bool is_cut, bool can_halve) const;
   double slices(const Kernel& kernel) const;

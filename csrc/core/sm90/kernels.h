@@ -25,7 +25,7 @@ constexpr bool is_wide(const TileConfig& tile) { return tile.features > 2 * kMma
 inline constexpr int kGateRun = 8;
 
 // Rows of x in one TMA load.
-constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 16 ? 16 : 8; }
+constexpr int token_box(const TileConfig& tile) { return tile.tokens > 64 ? 32 : tile.tokens > 32 ? 16 : 8; }
 
 // The scale words that an operand has for each 128 of K in a stage. kRowBytes is a row's e8m0 bytes as they
 // lie in memory. Those of a span of K come with its first stage, with one more word because the row may start

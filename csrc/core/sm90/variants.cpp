@@ -20,11 +20,27 @@ constexpr double kGatingAllowance = 1.08, kBlockScaledGatingAllowance = 1.15;
 // A masked call is planned for full slabs, which often hold only this many rows.
 constexpr int kSmallGroupRows = 32;
 constexpr double kMinMaskedSplitBytes = 100e6;  // of weights
-// Any other call with a small tile rarely has a group of more rows than this, so it can afford less for one.
-constexpr int kHotGroupRows = 128;
-constexpr double kMinHotSplitBytes = 600e6;
 
 constexpr int kMaxSharedTileRows = 32;
+
+// In a short layer of 4-bit weights whose experts nearly all fit a small tile, one that preloads has measured
+// faster than a larger one, even where the cost model puts it this many cycles behind.
+constexpr int kMaxShortLayerRows = 4096;
+constexpr double kPreloadingAllowance = 28000;
+
+// The best plan among the tiles that have the problem's token loader, if it takes at most `gain` cycles more
+// than `plain`. A tile that was asked for stays.
+std::optional<Plan> plan_on_another_tile(const Problem& problem, const Plan& plain, const Gpu& gpu,
+                                         const Overrides& overrides, double gain) {
+  if (plain.tuned || overrides.tile || !plain.overlap) return std::nullopt;
+  Ranking ranking;
+  kBackend.rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
+  const Ranking::Entry* best = ranking.cheapest();
+  const CostModel model(problem, gpu, gpu.sm_count, kFittedCosts);
+  if (!best || best->cost > model.cycles(*plain.kernel, plain.schedule.tile_tokens) + gain)
+    return std::nullopt;
+  return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
+}
 
 }  // namespace
 
@@ -59,12 +75,17 @@ std::optional<Plan> gating_plan(Problem problem, GateLayout gate, const Plan& pl
 std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plain, const Gpu& gpu,
                                    const Overrides& overrides) {
   const double rows = problem.likely_rows(), copies = rows - tokens;
-  const bool is_like_rowwise = is_row_scaled(problem.scaling) || problem.scaling == Scaling::kTransposed;
+  if (!plain.kernel || problem.k % kVectorBytes) return std::nullopt;
+  const bool expands = problem.scaling == Scaling::kMx;
+  const bool is_like_rowwise = is_row_scaled(problem.scaling) || problem.scaling == Scaling::kTransposed ||
+                               (expands && is_large(plain.kernel->tile()));
   const double most_features = problem.epilogue == Epilogue::kGate ? kMaxGatingFeatures
                                : is_like_rowwise                   ? kMaxGatheringFeatures
                                                                    : kMaxBlockScaledFeatures;
-  const bool pays = copies * problem.k >= kMinGatheredBytes && problem.n * rows <= most_features * copies;
-  if (!plain.kernel || problem.k % kVectorBytes || !pays) return std::nullopt;
+  const double copied_bytes = copies * problem.k * (expands ? 2 : 1);
+  if (copied_bytes < kMinGatheredBytes || problem.n * rows > most_features * copies) return std::nullopt;
+  // MXFP8's other mainloop rounds differently, and gathering must change no bit.
+  if (expands != plain.kernel->mainloop().expands_tokens) return std::nullopt;
 
   problem.token_loader = TokenLoader::kGather;
   // No cluster gathers, so one that nobody asked for gives way to the same tile alone.
@@ -72,23 +93,19 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
   const TileId tile = drops_cluster ? sm90_128x256 : plain.tile;
   if (find_kernel(tile, problem))
     return make_plan(problem, gpu, {tile, overrides.sm_limit, plain.schedule.tile_tokens});
-  if (plain.tuned || overrides.tile || !plain.overlap) return std::nullopt;
-
-  // Any other tile that cannot gather gives way if the copies cost more than it saves.
-  Ranking ranking;
-  kBackend.rank(problem, gpu, gpu.sm_count, std::nullopt, ranking);
-  const Ranking::Entry* best = ranking.cheapest();
-  const CostModel model(problem, gpu, gpu.sm_count, kFittedCosts);
-  if (!best ||
-      best->cost > model.cycles(*plain.kernel, plain.schedule.tile_tokens) + model.copy_cycles(copies))
-    return std::nullopt;
-  return kBackend.lay_out(problem, gpu, gpu.sm_count, best->choice);
+  // The copies would be written, and read back.
+  return plan_on_another_tile(problem, plain, gpu, overrides, 2 * copied_bytes / gpu.memory_bytes_per_cycle);
 }
 
-Plan preloading_plan(Problem problem, Plan plan) {
+Plan preloading_plan(Problem problem, Plan plan, const Gpu& gpu, const Overrides& overrides) {
+  if (!plan.kernel || !plan.overlap) return plan;
   problem.token_loader = TokenLoader::kLateTma;
-  const Kernel* preloading = plan.kernel && plan.overlap ? find_kernel(plan.tile, problem) : nullptr;
-  if (preloading) plan.kernel = preloading;
+  if (const Kernel* preloading = find_kernel(plan.tile, problem)) {
+    plan.kernel = preloading;
+  } else if (problem.scaling == Scaling::kMxfp4 &&
+             problem.likely_rows() <= std::min(kSmallGroupRows * problem.groups, kMaxShortLayerRows)) {
+    return plan_on_another_tile(problem, plan, gpu, overrides, kPreloadingAllowance).value_or(plan);
+  }
   return plan;
 }
 
@@ -108,15 +125,14 @@ std::optional<Plan> split_by_group_size(const Problem& problem, Plan& plan, cons
     small.schedule.most_rows = rows;
     large.schedule.least_rows = rows + 1;
   };
-  const double weight_bytes = double(std::min(problem.groups, problem.likely_rows())) * problem.n * problem.k;
   const bool is_masked = problem.grouping == Grouping::kMasked;
-  if (is_masked && is_large(plan.kernel->tile()) && weight_bytes >= kMinMaskedSplitBytes) {
+  if (is_masked && is_large(plan.kernel->tile()) && likely_weights(problem) >= kMinMaskedSplitBytes) {
     Plan small = make_plan(problem, gpu, {sm90_64x16, overrides.sm_limit});
     divide(small, plan, kSmallGroupRows);
     return small;
   }
-  const bool may_be_hot = !is_masked && problem.likely_most_rows() > 2 * kHotGroupRows;
-  if (may_be_hot && !plan.kernel->mainloop().expands_tokens && weight_bytes >= kMinHotSplitBytes) {
+  // The two kernels round differently. So a layer, which knows its picks, skips only a launch with no work.
+  if (splits_off_hot_groups(problem, *plan.kernel) && problem.likely_most_rows() > kHotGroupRows) {
     Plan large = make_plan(problem, gpu, {sm90_128x256, overrides.sm_limit, kHotGroupRows});
     divide(plan, large, kHotGroupRows);
     return large;

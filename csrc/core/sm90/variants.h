@@ -17,7 +17,8 @@ std::optional<Plan> gathering_plan(Problem problem, int tokens, const Plan& plai
                                    const Overrides& overrides);
 
 // For weights that no running kernel writes: the plan with a kernel that preloads them, if its tile has one.
-Plan preloading_plan(Problem problem, Plan plan);
+// In a short MXFP4 layer, a tile that has one may take the place of one that does not.
+Plan preloading_plan(Problem problem, Plan plan, const Gpu& gpu, const Overrides& overrides);
 
 // For a layer's up GEMM: a plan on the kernel of its down GEMM, if that has the same tile and can run it. At
 // a few tokens, fetching a second kernel's code takes longer than the first saves by being its own.

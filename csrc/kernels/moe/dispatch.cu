@@ -97,15 +97,14 @@ class Targets {
 
   __device__ __forceinline__ void store_data(int column, uint4 data) const {
     const QuantizeArgs& tokens = args_.tokens;
-    if (column >= tokens.columns) return;
-    const auto store = [&](int row) { store_fp8_vector(tokens.data, row, column, tokens.columns, data); };
-    args_.keeps_token_order ? store(blockIdx.x) : for_each_row(0, 1, store);
+    if (column < tokens.columns)
+      for_each_data_row([&](int row) { store_fp8_vector(tokens.data, row, column, tokens.columns, data); });
   }
 
   __device__ __forceinline__ void store_data(int column, const ExpandedVector& data) const {
     const QuantizeArgs& tokens = args_.tokens;
     if (column < round_up(tokens.columns, sm90::kExpandedK))
-      for_each_row(0, 1, [&](int row) { data.store(tokens.data, row, column); });
+      for_each_data_row([&](int row) { data.store(tokens.data, row, column); });
   }
 
   // `lanes` threads that hold the same scale share the rows.
@@ -129,6 +128,11 @@ class Targets {
       const int row = rows_[pick];
       if (row >= 0) visit(row);
     }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_data_row(Visit visit) const {
+    args_.keeps_token_order ? visit(blockIdx.x) : for_each_row(0, 1, visit);
   }
 
   const DispatchArgs& args_;

@@ -80,14 +80,20 @@ def plan(
     return Plan("triton" if is_triton else "portable")
 
 
+def tiles_for(gpu: _core.Gpu, *recipes: Recipe) -> list[str]:
+    """The tiles that run a plain GEMM in any of the recipes."""
+    problems = (problem_for("configs", 1, 1, 32, 1, recipe, "stacked") for recipe in recipes)
+    return list(dict.fromkeys(name for problem in problems for name in _core.tile_names(gpu, problem)))
+
+
 def configs(gpu: str | None = None, *, recipe: Recipe | str = "rowwise") -> list[str]:
     """The names of the tile configurations for a named GPU, or else for this process's: Hopper's by default.
 
-    On Hopper, every recipe can run these. With `recipe="mxfp4"` there are more, which only that one can run.
+    On Hopper, every recipe can run these. Exact MXFP8 and MXFP4 have more, which `recipe` adds.
     """
     is_blackwell = gpu is None and SM100_REQUESTED and torch.cuda.is_available() and backend("cuda") == "sm100"
     target = target_gpu(gpu or ("B200" if is_blackwell else "H100"))
-    return _core.tile_names(target, as_recipe("configs", recipe).name == "mxfp4")
+    return tiles_for(target, as_recipe("configs", recipe))
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from .._formats.recipe import NAMES, PACKED, Recipe
 from .._formats.storage import round_up
 from .._formats.table import format_of
 from .._linear.function import grouped_linear
-from .._planning.plan import override, problem_for, target_gpu
+from .._planning.plan import override, problem_for, target_gpu, tiles_for
 from .._tensors.quantize import quantize, quantize_weight
 from .workload import random_values
 
@@ -168,7 +168,7 @@ def run(_: argparse.Namespace) -> None:
         )
     )
     torch.manual_seed(0)
-    passed = [_check_config(config) for config in (_core.tile_names(gpu, True) if gpu else [None])]
+    passed = [_check_config(config) for config in (tiles_for(gpu, *_RECIPES.values()) if gpu else [None])]
     print(f"{sum(passed)} of {len(passed)} configurations passed, in {time.monotonic() - start:.0f} s")
     if not all(passed):
         sys.exit(1)

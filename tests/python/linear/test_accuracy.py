@@ -9,6 +9,8 @@ from reference import FP8, product, raw, values
 
 import grouped_fp8 as g8
 
+TARGET_RECIPE = "mxfp8"
+
 
 def mx(data, scale_bytes, device):
     return g8.QuantizedTensor(

@@ -8,7 +8,8 @@ from reference import FP8, product, rounded, values
 
 import grouped_fp8 as g8
 
-MXFP4 = TARGET_RECIPE = g8.Recipe("mxfp4")
+TARGET_RECIPE = "mxfp4"
+MXFP4 = g8.Recipe("mxfp4")
 
 
 def picking(k, device):

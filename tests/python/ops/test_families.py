@@ -30,8 +30,9 @@ def randn(*shape):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("config", g8.configs())
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name, config", [(name, each) for name in RECIPES for each in g8.configs(recipe=RECIPES[name])]
+)
 def test_training_step(name, config):
     """Without an SM limit a block guesses its first tile. With one, it takes several."""
     x, w, dy = randn(380, 264).requires_grad_(), randn(4, 136, 264).requires_grad_(), randn(380, 136)
@@ -102,6 +103,20 @@ def test_a_layer_that_gathers(name, config):
 
 
 @pytest.mark.sanitized
+@pytest.mark.parametrize("tokens", [2, 333])
+@pytest.mark.parametrize("config", g8.configs(recipe="mxfp8"))
+def test_an_exact_mxfp8_layer(config, tokens):
+    """A few tokens preload their weights. Many are gathered in bfloat16, unless they come quantized."""
+    x, w_up, w_down = randn(tokens, 4112), randn(5, 144, 4112) / 64, randn(5, 4112, 72)
+    w_up, w_down = (g8.quantize_weight(w, "mxfp8") for w in (w_up, w_down))
+    ids, weights = torch.randint(-1, 5, (tokens, 8), device="cuda"), randn(tokens, 8)
+    with g8.override(config):
+        y = g8.moe(x, w_up, w_down, ids, weights)
+        for other in (g8.quantize(x, "mxfp8"), x.clone().requires_grad_()):
+            assert torch.equal(g8.moe(other, w_up, w_down, ids, weights), y)
+
+
+@pytest.mark.sanitized
 def test_a_dgrad_that_gathers():
     """Its tokens are dy's, and it reads the forward pass's weights. `experts` has the same rows sorted."""
     x, ids = randn(333, 4112), torch.rand(333, 9, device="cuda").argsort()[:, :8]
@@ -154,7 +169,7 @@ def test_mxfp4(spread, config):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("tokens, config", [(2, None), (333, "sm90_64x64"), (333, "sm90_128x256")])
+@pytest.mark.parametrize("tokens, config", [(2, None), *((333, name) for name in g8.configs(recipe="mxfp4"))])
 def test_an_mxfp4_layer(tokens, config):
     """A few tokens preload their weights, and many are gathered. Autograd's steps do neither."""
     x, ids, weights = randn(tokens, 4128).requires_grad_(), torch.randint(-1, 5, (tokens, 8)).cuda(), randn(tokens, 8)
@@ -220,12 +235,24 @@ def test_unaligned_output_of_a_large_tile(name, n):
 def test_a_hot_mxfp8_expert_in_a_second_launch():
     sizes = [129, 5, 128, *[0] * 124, 250]
     x, w = g8.quantize(randn(520, 2560), "mxfp8"), g8.quantize_weight(randn(128, 2048, 2560), "mxfp8")
+    assert g8.plan(520, 2048, 2560, 128, "mxfp8", gpu="H100").name == "sm90_64x16"
     y = g8.grouped_linear(x, w, offsets(sizes, "cuda"))
     used = [0, 1, 2, 127]
     weights = g8.QuantizedTensor(
         w.data.view(torch.uint8)[used].view(w.data.dtype), w.scale.view(torch.uint8)[used], "mxfp8"
     )
     assert relative_error(y, product(x, weights, [sizes[group] for group in used])) < 0.004
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [128, 129, 256])
+def test_a_hot_mxfp8_expert_has_the_same_bits_under_autograd(tokens):
+    """Weights this large give an expert of over 128 rows to a kernel that rounds differently."""
+    w_up, w_down = (g8.quantize_weight(randn(128, n, k) / 64, "mxfp8") for n, k in ((2048, 2560), (2560, 1024)))
+    x, ids, weights = randn(tokens, 2560), torch.randint(1, 128, (tokens, 4), device="cuda"), randn(tokens, 4)
+    ids[:, 0] = 0
+    y = g8.moe(x, w_up, w_down, ids, weights)
+    assert torch.equal(g8.moe(x.requires_grad_(), w_up, w_down, ids, weights), y)
 
 
 @pytest.mark.slow

@@ -29,8 +29,9 @@ def test_choices_carry_over_to_an_h200():
 def test_every_configuration_wins_somewhere():
     def wins_clearly(config, times):
         own = min((us for (name, _), us in times.items() if name == config), default=math.inf)
-        margin = 1.1 if config in g8.configs("H100") else 1.05  # MXFP4 has more tiles, which lie closer together
+        margin = 1.1 if config in g8.configs("H100") else 1.05  # the MX recipes' own tiles lie closer together
         return margin * own < min(us for (name, _), us in times.items() if name != config)
 
     forward = [record.times for record in sweep("H100") if record.layout == "stacked"]
-    assert all(any(wins_clearly(config, times) for times in forward) for config in g8.configs("H100", recipe="mxfp4"))
+    for config in {*g8.configs("H100", recipe="mxfp8"), *g8.configs("H100", recipe="mxfp4")}:
+        assert any(wins_clearly(config, times) for times in forward), config

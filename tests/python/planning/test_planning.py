@@ -14,7 +14,7 @@ import grouped_fp8 as g8
 def test_tiles_grow_with_the_rows_in_a_group(recipe):
     plans = [g8.plan(rows, 2048, 5120, 16, recipe, gpu="H100") for rows in (1, 512, 65536)]
     assert plans[0].tokens <= 16 and plans[1].tokens >= 48 and plans[2].tokens == 256
-    assert all(plan.name in g8.configs() and plan.source == "heuristic" for plan in plans)
+    assert all(plan.name in g8.configs(recipe=recipe) and plan.source == "heuristic" for plan in plans)
 
 
 def test_overrides_nest_reach_other_threads_and_end():
@@ -67,12 +67,14 @@ def test_every_configuration_serves_every_recipe_at_the_group_limit(recipe):
             assert g8.plan(8192, 128, 256, 4096, recipe, gpu="H100").name == name
 
 
-def test_mxfp4_has_further_configurations():
-    names = g8.configs(recipe="mxfp4")
+@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4"])
+def test_mx_recipes_have_further_configurations(recipe):
+    names = g8.configs(recipe=recipe)
     assert set(g8.configs()) < set(names)
+    assert g8.configs(recipe=g8.Recipe("mxfp8", fold=True)) == g8.configs()
     for name in names:
         with g8.override(name):
-            assert g8.plan(8192, 128, 256, 4096, "mxfp4", gpu="H100").name == name
+            assert g8.plan(8192, 128, 256, 4096, recipe, gpu="H100").name == name
 
 
 @pytest.mark.parametrize(

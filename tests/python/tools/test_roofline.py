@@ -87,10 +87,10 @@ def test_a_few_tokens_cost_little_more_than_their_weights(tmp_path, tokens):
 
 
 def test_a_layer_that_gathers_makes_no_copies(tmp_path):
-    rowwise, exact_mx = (
-        roofline(tmp_path, f"--recipe {name} --shapes qwen3 --tokens 8192 --layer")[0] for name in ("rowwise", "mxfp8")
+    rowwise, mxfp4 = (
+        roofline(tmp_path, f"--recipe {name} --shapes qwen3 --tokens 8192 --layer")[0] for name in ("rowwise", "mxfp4")
     )
-    assert exact_mx["dispatch_us"] - rowwise["dispatch_us"] == pytest.approx(8192 * 7 * 2048 / 3e6, rel=0.05)
+    assert mxfp4["dispatch_us"] - rowwise["dispatch_us"] == pytest.approx(8192 * 7 * 2048 / 3e6, rel=0.05)
 
 
 @pytest.mark.parametrize("results", ["h100-serving.json", "h100-serving-other.json"])

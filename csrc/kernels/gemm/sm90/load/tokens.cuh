@@ -80,12 +80,12 @@ class Tokens<C, TokenLoader::kLateTma> : public Tokens<C, TokenLoader::kTma> {
 // Each instruction here shows in the GEMM's time.
 template <class C>
 class Tokens<C, TokenLoader::kGather> {
-  static constexpr int kRuns = C::kTokens / (2 * kWarp);
+  static constexpr int kRuns = ceil_div(C::kTokens, 2 * kWarp);
   static constexpr int kRowLanes = kSliceBytes / kVectorBytes;
   static constexpr int kRowsAtOnce = kWarp / kRowLanes;
   // Whether each lane has registers for the starts of all the rows that it copies from.
   static constexpr bool kHoldsAllStarts = C::kGates;
-  static_assert(kRuns > 0 && C::kTokenSharers == 1 && C::kTokenElementBytes == 1 && !C::kWgrad);
+  static_assert(C::kTokens % kWarp == 0 && C::kTokenSharers == 1 && !C::kWgrad);
 
  public:
   static constexpr bool kCopies = true;
@@ -100,7 +100,8 @@ class Tokens<C, TokenLoader::kGather> {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const uint32_t token = slots[run] / args_.picks;
-      starts_[run][0] = token * static_cast<uint32_t>(args_.x.row_stride / kVectorBytes);
+      starts_[run][0] =
+          token * static_cast<uint32_t>(args_.x.row_stride * C::kTokenElementBytes / kVectorBytes);
       if constexpr (kHoldsAllStarts) spread(starts_[run][0], starts_[run]);
       if constexpr (C::kGathersScales)
         scales_[run] = static_cast<const float*>(args_.x_scale.data) + token * args_.x_scale.row_stride;
@@ -113,11 +114,13 @@ class Tokens<C, TokenLoader::kGather> {
 
   __device__ __forceinline__ void start_copies(const Pipeline<C>& pipeline, int k) const {
     const int vector = threadIdx.x % kRowLanes, own_row = threadIdx.x % kWarp / kRowLanes;
-    const int column = k + vector * kVectorBytes;
-    const uint8_t* source = static_cast<const uint8_t*>(args_.x.data) + column;
+    const int byte = k * C::kTokenElementBytes + vector * kVectorBytes;
+    const uint8_t* source = static_cast<const uint8_t*>(args_.x.data) + byte;
     const uint32_t target = cute::cast_smem_ptr_to_uint(pipeline.tokens(0)) +
                             (first_row_ + own_row) * kSliceBytes + (vector ^ own_row) * kVectorBytes;
-    const int columns_left = args_.problem.k - column;
+    // Expanded rows are padded to whole slices, within which their elements have changed places.
+    const int bytes_left =
+        (C::kTokenElementBytes > 1 ? 2 * round_up(args_.problem.k, kExpandedK) : args_.problem.k) - byte;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (run * 2 * kWarp >= rows_) break;
@@ -131,7 +134,7 @@ class Tokens<C, TokenLoader::kGather> {
 #pragma unroll
         for (int slice = 0; slice < C::kTokenSlices; ++slice) {
           copy_vector_async(swizzled + slice * C::kTokenSliceBytes, source + slice * kSliceBytes,
-                            starts[row / kRowsAtOnce], slice * kSliceBytes < columns_left);
+                            starts[row / kRowsAtOnce], slice * kSliceBytes < bytes_left);
         }
       }
       if constexpr (C::kGathersScales) {

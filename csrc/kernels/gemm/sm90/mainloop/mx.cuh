@@ -76,9 +76,10 @@ class Mainloop<C, kTokens, MainloopId::kMxExpanded> : public MainloopBase<C, kTo
 
   __device__ __forceinline__ void run(int k) {
     this->clear();
-    if constexpr (C::kTokenSlices == 1) {
+    if constexpr (C::kWarpgroups > 1) {
       this->for_each_stage(ceil_div(k, C::kStageK), [&](int stage) {
-        start_slice(stage, 0);
+#pragma unroll
+        for (int slice = 0; slice < C::kTokenSlices; ++slice) start_slice(stage, slice);
         cute::warpgroup_wait<0>();
         fence_operands<kTokens / 2>(acc_);
         pipeline_.release();
