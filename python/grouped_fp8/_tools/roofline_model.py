@@ -40,7 +40,7 @@ _FAST = _Kernel(1, 2.5, 0.94, 1.56, 240, 16)
 _BLOCKWISE = _Kernel(1, 2.5, 0.925, 1.40, 240, 32)
 _EMULATED_MX = _Kernel(1 + 1 / 32, 4.0, 0.91, 0.75, 120, 16)
 _NATIVE_MX = _Kernel(1 + 1 / 32, 2.5, 0.94, 1.51, 280, 16)
-_MXFP4 = _Kernel(1, 6.0, 0.83, 1.13, 280, 32, weight_bytes=1 / 2 + 1 / 32, tile_us_per_k=1.8e-3)
+_MXFP4 = _Kernel(1, 5.0, 0.85, 1.2, 280, 32, weight_bytes=1 / 2 + 1 / 32, tile_us_per_k=1.8e-3)
 _PASS_LAUNCH_US, _PASS_BANDWIDTH = 1.5, 0.89
 INPUT_WIDTH = {None: 1, "relu": 1, "swiglu": 2}
 
