@@ -80,7 +80,7 @@ def plan(
     return Plan("triton" if is_triton else "portable")
 
 
-def tiles_for(gpu: _core.Gpu, *recipes: Recipe) -> list[str]:
+def tiles_for(gpu: _core.Gpu | None, *recipes: Recipe) -> list[str]:
     """The tiles that run a plain GEMM in any of the recipes."""
     problems = (problem_for("configs", 1, 1, 32, 1, recipe, "stacked") for recipe in recipes)
     return list(dict.fromkeys(name for problem in problems for name in _core.tile_names(gpu, problem)))

@@ -3,12 +3,13 @@
 import csv
 import json
 import statistics
+from itertools import product
 
 import pytest
 import torch
+from bench.harness import recipes
 from bench.problems import HERE
 
-import grouped_fp8 as g8
 from grouped_fp8.__main__ import main
 from grouped_fp8._tools.roofline_layer import layer_steps
 from grouped_fp8._tools.shapes import PRESETS, Experts
@@ -93,15 +94,20 @@ def test_a_layer_that_gathers_makes_no_copies(tmp_path):
     assert mxfp4["dispatch_us"] - rowwise["dispatch_us"] == pytest.approx(8192 * 7 * 2048 / 3e6, rel=0.05)
 
 
-@pytest.mark.parametrize("results", ["h100-serving.json", "h100-serving-other.json"])
-@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp4"])
+@pytest.mark.parametrize(
+    "results, name",
+    [
+        *product(["h100-serving.json", "h100-serving-other.json"], ["rowwise", "blockwise", "mxfp4"]),
+        *product(["h100-serving-mxfp8.json"], ["mxfp8", "folded"]),
+    ],
+)
 def test_a_layers_estimate_is_near_the_recorded_race(results, name):
     race = json.loads((HERE / "results" / results).read_bytes())
     sizes = ("name", "experts", "top_k", "hidden", "intermediate")
     layers = {layer["name"]: Experts(*(layer[size] for size in sizes)) for layer in race["layers"]}
     gaps = []
     for row in (row for row in race["serving"] if row["routing"] == "uniform"):  # which the model assumes
-        steps, _ = layer_steps(layers[row["layer"]], row["tokens"], g8.Recipe(name), "H100")
+        steps, _ = layer_steps(layers[row["layer"]], row["tokens"], recipes(name)[name], "H100")
         gaps.append(abs(sum(steps.values()) / row["us"][f"ours_{name}"] - 1))
     assert statistics.median(gaps) < 0.07 and max(gaps) < 0.15
 
