@@ -59,7 +59,10 @@ class SortedRows(Record):
 
     slot_of_row: ClassVar[None] = None
     keeps_token_order: ClassVar[bool] = False
-    likely_unused: ClassVar[int] = 0
+
+    @property
+    def likely_unused(self) -> int:
+        return 0
 
     def count(self, x: Tensor) -> int:
         return row_count(x)
@@ -185,6 +188,33 @@ class RoutedRows(Routing):
         return Dispatched(
             *_ops.to_rows(*data_and_scale(x), self.row_of_slot, recipe.name, recipe.rounding, recipe.fold)
         )
+
+
+@dataclass
+class LocalRows(SortedRows):
+    """One rank's routed rows, as tokens of their own. Their GEMMs are planned as those of `routed` are."""
+
+    routed: RoutedRows
+
+    @property
+    def likely_unused(self) -> int:
+        return self.routed.likely_unused
+
+    def multiply_back(
+        self,
+        a: Fp8,
+        weight: Fp8Weight,
+        recipe: Recipe,
+        pick_dtype: torch.dtype,
+        dtype: torch.dtype,
+        routing_weights: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        assert routing_weights is None and out is None
+        # Autograd sees these rows, and its anomaly mode would find any NaN in those that nothing wrote.
+        # They are not cleared in place, because torch.compile then gives the layer's inputs zero gradients.
+        is_unused = self.routed.slot_of_row[:, None] < 0
+        return _multiply_used_rows(a, [weight], self, recipe, dtype).masked_fill(is_unused, 0)
 
 
 Rows = SortedRows | RoutedRows

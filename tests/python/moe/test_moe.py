@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import relative_error
+from cases import dirty, relative_error
 from layers import GATES, RECIPES, biases, expected, problem, tolerance
 from reference import ACTIVATIONS
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -118,6 +118,26 @@ def test_expert_map_shares_the_layer_among_ranks(device, recipe):
         assert relative_error(y, expected(x, w_up, w_down, own_ids, weights, recipe)) < tolerance(device)
     for nowhere in (expert_map[:0], torch.full_like(expert_map, 6)):
         assert not g8.moe(x, w_up, w_down, ids, weights, recipe=recipe, expert_map=nowhere).any()
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize(("name", "is_compiled"), [*((name, False) for name in RECIPES), ("mxfp8", True)])
+def test_one_ranks_gradients_with_weighted_inputs(device, name, is_compiled):
+    x, w_up, w_down, ids, weights = problem(device, groups=3)
+    ids, expert_map = torch.randint_like(ids, 8), torch.tensor([-1, 2, -1, -1, 0, 1, -1, -1], device=device)
+    leaves, dy = [each.requires_grad_() for each in (x, w_up, w_down, weights)], torch.randn_like(x)
+
+    def layer(x, w_up, w_down, weights):
+        return g8.moe(x, w_up, w_down, ids, weights, recipe=RECIPES[name], weight_input=True, expert_map=expert_map)
+
+    y = (torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager") if is_compiled else layer)(*leaves)
+    wanted = expected(x, w_up, w_down, expert_map[ids], weights, RECIPES[name], weight_input=True)
+    assert relative_error(y, wanted) < tolerance(device)
+    dirty(device, ids.numel(), x.shape[1])
+    with torch.autograd.detect_anomaly():  # the rows of other ranks' picks must hold no NaN
+        results = torch.autograd.grad(y, leaves, dy)
+    for pair in zip(results, torch.autograd.grad(wanted, leaves, dy.double()), strict=True):
+        assert relative_error(*pair) < 2 * tolerance(device)
 
 
 @pytest.mark.parametrize(

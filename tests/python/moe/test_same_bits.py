@@ -66,16 +66,17 @@ def test_float16_with_activations_past_its_range(device, recipe, activation):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("weight_input", [False, True])
 @pytest.mark.parametrize("picks", [2, 8])
 @pytest.mark.parametrize("name", RECIPES)
-def test_autograd_changes_no_bit_on_one_rank_of_many(name, picks):
+def test_autograd_changes_no_bit_on_one_rank_of_many(name, picks, weight_input):
     """Both paths must plan for the local picks alone, since exact MXFP8's tiles differ in their last bits."""
     expert_map = torch.arange(64, device="cuda").where(torch.arange(64, device="cuda") < 8, -1)
     for tokens in (8, 35, 100, 400):
         x, w_up, w_down, ids, weights = problem("cuda", tokens, 8, picks, 1024, 512)
         rest, options = (
             (w_down, torch.randint_like(ids, 64), weights),
-            {"recipe": RECIPES[name], "expert_map": expert_map},
+            {"recipe": RECIPES[name], "expert_map": expert_map, "weight_input": weight_input},
         )
         y = g8.moe(x, w_up, *rest, **options)
         assert same_bits(y, g8.moe(x, w_up.requires_grad_(), *rest, **options).detach()), tokens
