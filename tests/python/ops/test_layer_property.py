@@ -108,14 +108,23 @@ def multiplied(q, recipe):
     return values(q.fold() if recipe.fold else q)
 
 
-def staged_reference(call, rows, used, groups, sizes, ups, down, up_biases, down_bias, dtype):
+def first_gemm(rows, w, groups, bias, recipe, dtype, likely_unused):
+    """Exact MXFP8's tiles differ in their last bits, so this is planned for one rank's rows, as the layer is."""
+    y = g8.grouped_linear(rows, w, **groups, bias=bias, recipe=recipe, out_dtype=dtype)
+    if likely_unused and recipe.name == "mxfp8" and not recipe.fold:
+        operands = (rows.data, w.data, rows.scale, w.scale, groups["offs"], "mxfp8")
+        torch.ops.grouped_fp8._sparse_gemm_out(y.zero_(), *operands, None, bias, False, None, likely_unused)
+    return y
+
+
+def staged_reference(call, rows, used, groups, sizes, likely_unused, ups, down, up_biases, down_bias, dtype):
     """Checks the first GEMM and the activation, and gives the second GEMM's rows in float64 with their bounds."""
     recipe, activation, zeros = call.recipe, call.activation, [0] * len(sizes)
     if call.layout == "moe" and call.tokens <= 4:  # which ignores it
         recipe = replace(recipe, fast_accum=False)
     lefts, halves = multiplied(rows, recipe)[used].split(sizes), []
     for w, bias in zip(ups, up_biases, strict=True):
-        halves.append(g8.grouped_linear(rows, w, **groups, bias=bias, recipe=recipe, out_dtype=dtype))
+        halves.append(first_gemm(rows, w, groups, bias, recipe, dtype, likely_unused))
         added = zeros if bias is None else bias.double()
         assert_product(halves[-1][used], lefts, multiplied(w, recipe), added, recipe.fast_accum)
     if len(ups) == 2 and activation not in ("swiglu", "geglu"):
@@ -183,7 +192,9 @@ def check_call(rng, call, device):
     y = run()
     assert (y.shape, y.dtype) == (source.shape, dtype)
     stages = (frozen[:-1], frozen[-1], up_biases, down_bias, dtype)
-    expected, allowed = staged_reference(call, rows, used, groups, sizes, *stages)
+    known = len(expert_map) if is_moe and "map" in has else call.groups
+    likely_unused = ids.numel() * (known - call.groups) // known
+    expected, allowed = staged_reference(call, rows, used, groups, sizes, likely_unused, *stages)
     if "weight_input" not in has if is_moe else "row_weights" in has:
         expected, allowed = expected * weight.double(), allowed * weight.double().abs()
         allowed += rounding_bound(0 * expected, dtype) / 2  # float16 rounds a pick once it is weighted
