@@ -11,7 +11,7 @@ from . import chunks, forward, steps
 from .arguments import Layer
 from .backward import recorded
 from .chunks import even_parts, is_over, most_tokens, optional_part_of, part_of, quantizing_once, row_chunks
-from .rows import LocalRows, Picks, SortedRows
+from .rows import Picks, SortedRows
 
 # Under this recipe a result depends on its chunk, so a call is cut in the same way with and without autograd.
 _SHARES_SCALES = "tensorwise"
@@ -44,7 +44,7 @@ def _recorded_on_tokens(layer: Layer, x: Operand, picks: Picks) -> Tensor:
         return recorded(layer, x, picks.route(layer.groups), picks.weights)
     # Each row has a weighted token of its own, so the layer runs on those.
     weighted, x_fp8, routed = steps.dispatch(layer, x, picks)
-    rows = SortedRows(routed.offs, None) if picks.expert_map is None else LocalRows(routed.offs, None, routed)
+    rows = SortedRows(routed.offs, None) if picks.expert_map is None else routed.as_local_rows()
     results = recorded(replace(layer, dtype=layer.gemm_dtype), weighted, rows, None, x_fp8)
     del weighted, x_fp8
     return steps.combine(layer, results, None, routed)

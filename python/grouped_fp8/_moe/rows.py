@@ -35,6 +35,11 @@ def data_and_scale(x: Tokens) -> tuple[Tensor, Tensor | None]:
     return (x, None) if isinstance(x, Tensor) else x
 
 
+def _rows_of_other_ranks(rows: int, own_experts: int, all_experts: int) -> int:
+    """If every expert is equally likely."""
+    return rows * (all_experts - own_experts) // all_experts
+
+
 def _multiply_used_rows(
     a: Fp8 | Dispatched,
     weights: Sequence[Fp8Weight],
@@ -142,8 +147,10 @@ class RoutedRows(Routing):
 
     @property
     def likely_unused(self) -> int:
-        """The rows of other ranks' experts, if every expert is equally likely."""
-        return self.slot_of_row.shape[0] * (self.experts - self.offs.shape[0]) // self.experts
+        return _rows_of_other_ranks(self.slot_of_row.shape[0], self.offs.shape[0], self.experts)
+
+    def as_local_rows(self) -> "LocalRows":
+        return LocalRows(self.offs, None, self.slot_of_row[:, None] < 0, self.experts)
 
     def count(self, x: Tensor) -> int:
         return self.slot_of_row.shape[0]
@@ -192,13 +199,15 @@ class RoutedRows(Routing):
 
 @dataclass
 class LocalRows(SortedRows):
-    """One rank's routed rows, as tokens of their own. Their GEMMs are planned as those of `routed` are."""
+    """One rank's routed rows, as tokens of their own. Their GEMMs are planned as those of `RoutedRows` are."""
 
-    routed: RoutedRows
+    offs: Tensor
+    is_unused: Tensor  # [M, 1]
+    experts: int
 
     @property
     def likely_unused(self) -> int:
-        return self.routed.likely_unused
+        return _rows_of_other_ranks(self.is_unused.shape[0], self.offs.shape[0], self.experts)
 
     def multiply_back(
         self,
@@ -213,8 +222,7 @@ class LocalRows(SortedRows):
         assert routing_weights is None and out is None
         # Autograd sees these rows, and its anomaly mode would find any NaN in those that nothing wrote.
         # They are not cleared in place, because torch.compile then gives the layer's inputs zero gradients.
-        is_unused = self.routed.slot_of_row[:, None] < 0
-        return _multiply_used_rows(a, [weight], self, recipe, dtype).masked_fill(is_unused, 0)
+        return _multiply_used_rows(a, [weight], self, recipe, dtype).masked_fill(self.is_unused, 0)
 
 
 Rows = SortedRows | RoutedRows
